@@ -1,0 +1,38 @@
+//! Network interfaces ("media"), each with its own TX and RX memory.
+//!
+//! A [`Media`] sends [`TxItem`]s and hands what arrives to a [`Receiver`]. It never blocks and
+//! reads no clock. The traits need neither `std` nor a heap; each back end is a feature:
+//!
+//! | Feature | Module | What it is |
+//! |---|---|---|
+//! | `tcp` | `tcp` | A TCP connection that sends mapped files with no copy |
+//! | `local` | `local` | A Unix socket that passes mapped files by descriptor |
+//! | `sim` | `sim` | A cable in virtual time |
+//! | `fault` | `fault` | Adds loss, delay, reordering and cuts to any media |
+//! | `conformance` | `conformance` | The checks that every media must pass |
+#![cfg_attr(not(feature = "std"), no_std)]
+
+#[cfg(feature = "alloc")]
+extern crate alloc;
+
+#[cfg(feature = "conformance")]
+pub mod conformance;
+#[cfg(feature = "fault")]
+pub mod fault;
+mod item;
+#[cfg(feature = "local")]
+pub mod local;
+mod media;
+mod receive;
+#[cfg(feature = "sim")]
+pub mod sim;
+#[cfg(feature = "stream")]
+pub mod stream;
+#[cfg(feature = "tcp")]
+pub mod tcp;
+mod time;
+
+pub use item::TxItem;
+pub use media::{Counters, Limits, Link, Media};
+pub use receive::{Body, InMemory, Receiver};
+pub use time::Instant;

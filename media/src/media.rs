@@ -1,0 +1,187 @@
+//! The trait that every back end implements.
+
+use core::error::Error;
+
+use twinlane_memory::{Pool, PoolMonitor, View};
+
+use crate::{Instant, Receiver, TxItem};
+
+/// The largest items that a media takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    /// Bytes that arrive as one frame in RX memory.
+    pub frame: usize,
+    /// Bytes in a placed payload, if the media can place any.
+    pub placement: Option<usize>,
+}
+
+impl Limits {
+    /// Whether `item` is within the limits.
+    pub fn allow(&self, item: &TxItem) -> bool {
+        let placeable = || self.placement.is_some_and(|most| item.payload().len() <= most);
+        (1..=self.frame).contains(&item.frame_size()) && (!item.is_placed() || placeable())
+    }
+}
+
+/// Whether a media can carry frames.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Link {
+    /// It can. Nothing sent in one epoch arrives in another.
+    Up {
+        /// Changes each time that the link comes up.
+        epoch: u32,
+    },
+    /// It cannot, but it keeps trying.
+    Down,
+    /// It never will again.
+    Closed,
+}
+
+/// What a media has done. Each accepted item completes exactly once, as sent or as failed, and
+/// is dropped then.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counters {
+    /// Items taken by [`Media::submit`].
+    pub accepted: u64,
+    /// Items that went out.
+    pub sent: u64,
+    /// Items given up: over the limits, or caught by the end of an epoch.
+    pub failed: u64,
+    /// The size of the items that went out.
+    pub bytes_sent: u64,
+    /// The size of the items that came in.
+    pub bytes_received: u64,
+    /// Payload bytes that the media itself copied in user space.
+    pub bytes_copied: u64,
+}
+
+impl Counters {
+    /// Items accepted and not yet completed.
+    pub fn in_flight(&self) -> u64 {
+        self.accepted - self.sent - self.failed
+    }
+
+    /// Completes an item as sent.
+    #[inline]
+    pub fn count_sent(&mut self, item: &TxItem) {
+        self.sent += 1;
+        self.bytes_sent += item.size() as u64;
+    }
+}
+
+/// One network interface, or one connection through it. No method blocks.
+///
+/// A media may read a live view later than it completes the item, at any time up to its arrival.
+pub trait Media {
+    /// The largest items that it takes.
+    fn limits(&self) -> Limits;
+
+    /// The memory that headers come from, and copies of payloads that it cannot reach.
+    fn tx_memory(&self) -> &Pool;
+
+    /// The memory that frames arrive in. Above the media, it can only be freed.
+    fn rx_memory(&self) -> PoolMonitor;
+
+    /// Whether it can send `view` with no copy. Media that reach the same memory share a *memory
+    /// domain*. By default, a media reaches only its own TX memory.
+    fn reaches(&self, view: &View) -> bool {
+        self.tx_memory().contains(view.span())
+    }
+
+    /// Whether it can carry frames.
+    fn link(&self) -> Link;
+
+    /// Why the link last went down, or does not come up.
+    fn fault(&self) -> Option<&(dyn Error + 'static)> {
+        None
+    }
+
+    /// Takes as many items as it has room for, and starts to send them. It owns what it takes;
+    /// the rest stays with the caller. While the link is not up it takes none.
+    fn submit(&mut self, now: Instant, items: &mut dyn Iterator<Item = TxItem>);
+
+    /// Does a bounded amount of work: connects, goes on sending, and hands over what arrived.
+    /// All that one call hands over is of the epoch that [`link`](Self::link) gave before it.
+    fn poll(&mut self, now: Instant, receiver: &mut dyn Receiver);
+
+    /// When [`poll`](Self::poll) next has work that no descriptor will announce.
+    fn poll_at(&self) -> Instant {
+        Instant::NEVER
+    }
+
+    /// Ends the epoch, for a peer that fell silent. Items in flight fail.
+    fn reset(&mut self, now: Instant);
+
+    /// What it has done.
+    fn counters(&self) -> Counters;
+
+    /// A descriptor, the same for the media's life, that is readable while
+    /// [`poll`](Self::poll) has work.
+    #[cfg(feature = "std")]
+    fn descriptor(&self) -> Option<std::os::fd::BorrowedFd<'_>> {
+        None
+    }
+}
+
+/// The methods of [`Media`] that a wrapper usually leaves to the media inside it.
+#[cfg(feature = "alloc")]
+macro_rules! forward_properties {
+    ($this:ident => $inner:expr) => {
+        fn limits(&$this) -> $crate::Limits {
+            $inner.limits()
+        }
+
+        fn tx_memory(&$this) -> &twinlane_memory::Pool {
+            $inner.tx_memory()
+        }
+
+        fn rx_memory(&$this) -> twinlane_memory::PoolMonitor {
+            $inner.rx_memory()
+        }
+
+        fn reaches(&$this, view: &twinlane_memory::View) -> bool {
+            $inner.reaches(view)
+        }
+
+        fn link(&$this) -> $crate::Link {
+            $inner.link()
+        }
+
+        fn fault(&$this) -> Option<&(dyn core::error::Error + 'static)> {
+            $inner.fault()
+        }
+
+        #[cfg(feature = "std")]
+        fn descriptor(&$this) -> Option<std::os::fd::BorrowedFd<'_>> {
+            $inner.descriptor()
+        }
+    };
+}
+
+#[cfg(feature = "fault")]
+pub(crate) use forward_properties;
+
+#[cfg(feature = "alloc")]
+impl<M: Media + ?Sized> Media for alloc::boxed::Box<M> {
+    forward_properties!(self => (**self));
+
+    fn submit(&mut self, now: Instant, items: &mut dyn Iterator<Item = TxItem>) {
+        (**self).submit(now, items);
+    }
+
+    fn poll(&mut self, now: Instant, receiver: &mut dyn Receiver) {
+        (**self).poll(now, receiver);
+    }
+
+    fn poll_at(&self) -> Instant {
+        (**self).poll_at()
+    }
+
+    fn reset(&mut self, now: Instant) {
+        (**self).reset(now);
+    }
+
+    fn counters(&self) -> Counters {
+        (**self).counters()
+    }
+}

@@ -1,0 +1,91 @@
+//! How a media hands over what arrives.
+
+use twinlane_memory::{Shared, Span, SpanMut};
+
+/// Takes what a media receives. Any `FnMut(Shared)` is one that discards placed payloads.
+pub trait Receiver {
+    /// A whole frame, in the media's RX memory, to which it returns when dropped.
+    fn frame(&mut self, frame: Shared);
+
+    /// More of a placed payload has arrived.
+    ///
+    /// This is called again for each part, so that the receiver decides anew whether the bytes
+    /// may still land. It should take from `body` until that yields nothing: if it returns
+    /// earlier, the rest of the payload is discarded.
+    fn place(&mut self, header: &[u8], body: &mut dyn Body) {
+        let _ = (header, body);
+    }
+}
+
+impl<F: FnMut(Shared)> Receiver for F {
+    fn frame(&mut self, frame: Shared) {
+        self(frame);
+    }
+}
+
+/// A payload on its way in.
+pub trait Body {
+    /// Bytes taken so far.
+    fn offset(&self) -> usize;
+
+    /// Bytes left, whether they have arrived or not.
+    fn remaining(&self) -> usize;
+
+    /// Lands the next bytes at the start of `window`, and says how many: none, if no more have
+    /// arrived yet.
+    fn write_to(&mut self, window: SpanMut<'_>) -> usize;
+
+    /// Discards up to `len` bytes, and says how many.
+    fn skip(&mut self, len: usize) -> usize;
+}
+
+/// A payload that is all in memory, and lands by a copy.
+#[derive(Debug)]
+pub struct InMemory<'a> {
+    bytes: Span<'a>,
+    offset: usize,
+    copied: usize,
+}
+
+impl<'a> InMemory<'a> {
+    /// From this size on, a payload would only push other data out of the cache.
+    const STREAMED: usize = 256 << 10;
+
+    /// A body of `bytes`.
+    pub fn new(bytes: impl Into<Span<'a>>) -> Self {
+        Self { bytes: bytes.into(), offset: 0, copied: 0 }
+    }
+
+    /// Bytes that were written, rather than skipped.
+    pub fn copied(&self) -> usize {
+        self.copied
+    }
+}
+
+impl Body for InMemory<'_> {
+    fn offset(&self) -> usize {
+        self.offset
+    }
+
+    fn remaining(&self) -> usize {
+        self.bytes.len() - self.offset
+    }
+
+    fn write_to(&mut self, window: SpanMut<'_>) -> usize {
+        let len = self.skip(window.len());
+        let (to, from) = (window.slice(0..len), self.bytes.slice(self.offset - len..self.offset));
+        if len >= Self::STREAMED {
+            to.stream_from(from)
+        } else {
+            to.copy_from(from)
+        }
+        self.copied += len;
+        len
+    }
+
+    fn skip(&mut self, len: usize) -> usize {
+        let len = len.min(self.remaining());
+        self.offset += len;
+        len
+    }
+}

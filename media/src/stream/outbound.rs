@@ -1,0 +1,164 @@
+//! The sending half of a stream.
+
+use std::os::fd::BorrowedFd;
+
+use socket2::Socket;
+use twinlane_memory::{Span, View};
+
+use super::burst::{HEAD_SIZE, Head, LENGTH_SIZE, LIMITS, MAX_FRAMES_SIZE};
+use super::{StreamError, sys};
+use crate::{Counters, TxItem};
+
+const MAX_ITEMS: usize = 64;
+/// A burst that holds this much takes no more frames, so that the peer can start on it.
+const FULL: usize = 128 << 10;
+/// The spans that one call gathers.
+const MAX_SPANS: usize = 4 * MAX_ITEMS;
+/// The bytes after which one `submit` gives the other legs their turn.
+const BUDGET: u64 = 2 << 20;
+
+#[derive(Debug)]
+pub struct Outbound {
+    passes_files: bool,
+    /// The burst that is being written: each frame's length, and its item.
+    items: Vec<([u8; LENGTH_SIZE], TxItem)>,
+    head: Head,
+    written: usize,
+    /// An item that was taken, but has to start the next burst.
+    carried: Option<TxItem>,
+    /// Whether the last `submit` ran out of budget rather than of items.
+    yielded: bool,
+}
+
+impl Outbound {
+    pub fn new(passes_files: bool) -> Self {
+        let items = Vec::with_capacity(MAX_ITEMS);
+        Self {
+            passes_files,
+            items,
+            head: Head::default(),
+            written: 0,
+            carried: None,
+            yielded: false,
+        }
+    }
+
+    pub fn wants_to_write(&self) -> bool {
+        self.yielded || !self.items.is_empty() || self.carried.is_some()
+    }
+
+    pub fn submit(
+        &mut self,
+        socket: &Socket,
+        items: &mut dyn Iterator<Item = TxItem>,
+        counters: &mut Counters,
+    ) -> Result<(), StreamError> {
+        let limit = counters.bytes_sent + BUDGET;
+        // A burst left over means that the socket is full, until `resume` finds otherwise.
+        while self.items.is_empty() {
+            self.yielded = counters.bytes_sent >= limit;
+            if self.yielded || !self.gather(items, counters) {
+                break;
+            }
+            self.write(socket, counters)?;
+        }
+        Ok(())
+    }
+
+    pub fn resume(&mut self, socket: &Socket, counters: &mut Counters) -> Result<(), StreamError> {
+        self.yielded = false;
+        self.write(socket, counters)?;
+        self.submit(socket, &mut std::iter::empty(), counters)
+    }
+
+    /// Starts a burst, if there is anything to put in it.
+    fn gather(&mut self, items: &mut dyn Iterator<Item = TxItem>, counters: &mut Counters) -> bool {
+        (self.head, self.written) = (Head::default(), 0);
+        while self.items.len() < MAX_ITEMS
+            && self.head.frames_size < FULL
+            && self.head.placed_size == 0
+        {
+            let fresh = || items.next().inspect(|_| counters.accepted += 1);
+            let Some(item) = self.carried.take().or_else(fresh) else { break };
+            if !LIMITS.allow(&item) {
+                counters.failed += 1;
+                continue;
+            }
+            let frames_size = self.head.frames_size + LENGTH_SIZE + item.frame_size();
+            if frames_size > MAX_FRAMES_SIZE {
+                self.carried = Some(item);
+                break;
+            }
+            self.head.frames_size = frames_size;
+            if item.is_placed() {
+                self.head.placed_size = item.payload().len();
+                self.head.file_offset =
+                    placed_file(&item).filter(|_| self.passes_files).map(|(_, offset)| offset);
+            }
+            self.items.push(((item.frame_size() as u32).to_le_bytes(), item));
+        }
+        !self.items.is_empty()
+    }
+
+    /// Writes what the socket takes of the burst, and completes it if that was all.
+    fn write(&mut self, socket: &Socket, counters: &mut Counters) -> Result<(), StreamError> {
+        let Some((_, last)) = self.items.last() else { return Ok(()) };
+        let file = placed_file(last);
+        let gathered = HEAD_SIZE
+            + self.head.frames_size
+            + if file.is_some() { 0 } else { self.head.placed_size };
+        let spliced = file.filter(|_| !self.passes_files);
+
+        while self.written < gathered {
+            let head = self.head.encode();
+            let placed =
+                if last.is_placed() && file.is_none() { last.payload().views() } else { &[] };
+            let frames = self.items.iter().flat_map(|(length, item)| {
+                std::iter::once(Span::from(&length[..])).chain(item.frame_spans())
+            });
+            let all =
+                std::iter::once(head[..].into()).chain(frames).chain(placed.iter().map(View::span));
+            let spans: heapless::Vec<Span<'_>, MAX_SPANS> =
+                after(all, self.written).take(MAX_SPANS).collect();
+            let passed =
+                file.filter(|_| self.passes_files && self.written == 0).map(|(file, _)| file);
+            let Some(len) = sys::send(socket, &spans, passed, spliced.is_some())? else {
+                return Ok(());
+            };
+            self.written += len;
+        }
+        if let Some((file, start)) = spliced {
+            while let left @ 1.. = gathered + self.head.placed_size - self.written {
+                let mut offset = start + (self.written - gathered) as u64;
+                let sent = rustix::fs::sendfile(socket, file, Some(&mut offset), left);
+                match sent.map(Some).or_else(|error| sys::blocked(error.into()))? {
+                    None => return Ok(()),
+                    Some(0) => return Err(StreamError::Truncated),
+                    Some(len) => self.written += len,
+                }
+            }
+        }
+        self.items.drain(..).for_each(|(_, item)| counters.count_sent(&item));
+        Ok(())
+    }
+}
+
+/// The file that holds the whole of a placed payload, and the offset in it.
+fn placed_file(item: &TxItem) -> Option<(BorrowedFd<'_>, u64)> {
+    match item.payload().views() {
+        [View::Live(view)] if item.is_placed() => view.file(),
+        _ => None,
+    }
+}
+
+/// What is left of `spans` after their first `done` bytes.
+fn after<'a>(
+    spans: impl Iterator<Item = Span<'a>>,
+    mut done: usize,
+) -> impl Iterator<Item = Span<'a>> {
+    spans.filter_map(move |span| {
+        let skipped = done.min(span.len());
+        done -= skipped;
+        (skipped < span.len()).then(|| span.slice(skipped..span.len()))
+    })
+}

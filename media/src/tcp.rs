@@ -1,0 +1,43 @@
+//! TCP. Views of a mapped file go out by `sendfile`, and placed payloads are received straight
+//! into their destination.
+//!
+//! `sendfile` raises `SIGPIPE` on a broken connection. Rust programs ignore that signal unless
+//! they change it; any other host program must ignore it too.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+
+use socket2::Socket;
+
+use crate::stream::{Dialer, Flavour, Listener, Stream};
+
+const TCP: Flavour = Flavour { tune, same_host: false };
+
+/// Bytes that may wait unsent in the kernel, where urgent items cannot overtake them.
+const UNSENT: u32 = 512 << 10;
+
+/// A media that connects to `peer`, from the interface with the address `via`, and reconnects
+/// whenever it has to.
+pub fn connect(peer: SocketAddr, via: Option<IpAddr>) -> io::Result<Stream> {
+    Stream::new(TCP, Some(Dialer::new(peer.into(), via.map(|address| (address, leave_from as _)))))
+}
+
+/// Listens on `address`.
+pub fn listen(address: SocketAddr) -> io::Result<Listener> {
+    Listener::bind(&address.into(), TCP)
+}
+
+fn tune(socket: &Socket) -> io::Result<()> {
+    socket.set_tcp_nodelay(true)?;
+    socket.set_tcp_notsent_lowat(UNSENT)?;
+    // Pacing, as BBR does it, costs as much as the copy saved. Reno is open to every user.
+    socket.set_tcp_congestion(b"reno")
+}
+
+fn leave_from(socket: &Socket, address: IpAddr) -> io::Result<()> {
+    socket.bind(&SocketAddr::new(address, 0).into())?;
+    // The source address alone does not choose the way out: the routing table would.
+    let interface =
+        if_addrs::get_if_addrs()?.into_iter().find(|interface| interface.ip() == address);
+    interface.map_or(Ok(()), |interface| socket.bind_device(Some(interface.name.as_bytes())))
+}

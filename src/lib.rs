@@ -1,0 +1,23 @@
+//! Moves video, audio and messages over several network interfaces at once, with no avoidable
+//! copy, so that pulling a cable loses nothing.
+//!
+//! | Module | Job | Needs |
+//! |---|---|---|
+//! | [`memory`] | Regions, pools, buffers and views | nothing |
+//! | [`media`] | Network interfaces, each with its own memory | nothing |
+//! | [`lizard`] | Protocol engines with no I/O | nothing |
+//! | [`transport`] | Queues and redundant fan-out | nothing |
+//! | `ring` | Domains and flows in MXL's format | the feature `flows` |
+//! | `replicate` | Mirroring flows between domains | the feature `flows` |
+//!
+//! To mirror flows, start at `replicate`.
+#![cfg_attr(not(any(feature = "std", test)), no_std)]
+
+pub use {twinlane_media as media, twinlane_memory as memory};
+
+pub mod lizard;
+#[cfg(feature = "flows")]
+pub mod replicate;
+#[cfg(feature = "flows")]
+pub mod ring;
+pub mod transport;

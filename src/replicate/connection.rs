@@ -1,0 +1,180 @@
+//! A leg with its greeting and heartbeat, as both ends keep it.
+
+use std::time::Duration;
+
+use twinlane_media::{Instant, Link, Media, Receiver};
+use twinlane_memory::Gather;
+
+use super::poller::{Poller, Turn};
+use super::{BoxedMedia, Error, LegStatus};
+use crate::lizard::flow::{DecodeError, FlowLizard, Hello, Record, VERSION};
+use crate::transport::{Delivery, Health, Leg, Payload, Priority, Transfer, fan_out};
+
+pub const QUEUE: usize = 256;
+pub type FlowLeg = Leg<BoxedMedia, FlowLizard, QUEUE>;
+
+/// The bytes of TX memory that one leg's queue may keep in use.
+const QUOTA: usize = 1 << 20;
+/// Every control record is repeated sooner than this if it still matters.
+const CONTROL_LIFETIME: Duration = Duration::from_secs(1);
+
+/// Why this end does not use a link that is up, or ended it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Fault {
+    #[error("the peer fell silent")]
+    Silent,
+    #[error("the peer did not answer")]
+    NoAnswer,
+    #[error("it reaches another receiver than the other legs do")]
+    OtherTarget,
+    #[error(transparent)]
+    Protocol(#[from] DecodeError),
+}
+
+pub struct Connection {
+    pub leg: Box<FlowLeg>,
+    pub address: String,
+    /// This leg's number, and how many legs the initiator has to the target.
+    pub place: (u8, u8),
+    /// Whether the greeting is done, so that records on it count.
+    pub joined: bool,
+    pub fault: Option<Fault>,
+    health: Health,
+    link: Link,
+    connects: u64,
+}
+
+impl Connection {
+    pub fn new(media: BoxedMedia, address: String, poller: &Poller) -> Result<Self, Error> {
+        media.descriptor().map_or(Ok(()), |descriptor| poller.watch(descriptor))?;
+        let (leg, health) =
+            (Box::new(Leg::new(media, FlowLizard, QUOTA)), Health::new(poller.clock.now()));
+        Ok(Self {
+            link: leg.link(),
+            leg,
+            address,
+            place: (0, 0),
+            joined: false,
+            fault: None,
+            health,
+            connects: 0,
+        })
+    }
+
+    pub fn close(&self, poller: &Poller) {
+        self.leg.media().descriptor().into_iter().for_each(|descriptor| poller.forget(descriptor));
+    }
+
+    /// Notices a new epoch, in which the greeting starts over.
+    pub fn follow_link(&mut self, now: Instant) {
+        self.leg.follow_link();
+        if std::mem::replace(&mut self.link, self.leg.link()) != self.link {
+            (self.health, self.joined) = (Health::new(now), false);
+        }
+    }
+
+    /// Whether there is any point in polling.
+    pub fn is_due(&self, turn: Turn, poller: &Poller) -> bool {
+        let media = self.leg.media();
+        turn.tick
+            || turn.now >= media.poll_at()
+            || media.descriptor().is_none_or(|descriptor| poller.is_ready(descriptor))
+    }
+
+    pub fn poll(&mut self, now: Instant, receiver: &mut dyn Receiver) {
+        let before = self.leg.media().counters().bytes_received;
+        self.leg.poll(now, receiver);
+        if self.leg.media().counters().bytes_received != before {
+            self.health.heard(now);
+        }
+    }
+
+    pub fn heard(&mut self, now: Instant, hello: &Hello) {
+        self.health.heartbeat(now, hello.clock, hello.echo);
+    }
+
+    pub fn join(&mut self) {
+        (self.joined, self.fault) = (true, None);
+        self.connects += 1;
+    }
+
+    /// Ends the epoch if the peer is silent, and otherwise sends a heartbeat if one is due and
+    /// there is a `session` to send it for.
+    pub fn keep_alive(&mut self, now: Instant, session: Option<u64>) {
+        self.follow_link(now);
+        if !matches!(self.link, Link::Up { .. }) {
+            return;
+        }
+        if self.health.is_silent(now) {
+            return self.fail(
+                now,
+                if self.joined { Fault::Silent } else { self.fault.unwrap_or(Fault::NoAnswer) },
+            );
+        }
+        if let Some(session) = session
+            && let Some((clock, echo)) = self.health.beat(now)
+        {
+            let (leg, legs) = self.place;
+            self.send(
+                now,
+                Hello { version: VERSION, session, leg, legs, clock, echo }.into(),
+                &Gather::new(),
+            );
+        }
+    }
+
+    pub fn fail(&mut self, now: Instant, fault: Fault) {
+        self.leg.reset(now);
+        self.follow_link(now);
+        self.fault = Some(fault);
+    }
+
+    /// Queues a control record ahead of all essence.
+    pub fn send(&mut self, now: Instant, record: Record, payload: &Gather) {
+        let transfer = Transfer {
+            metadata: record.into(),
+            priority: Priority::Immediate,
+            deadline: now + CONTROL_LIFETIME,
+        };
+        if self.leg.admits(transfer.priority).is_err() {
+            self.leg.flush(now);
+        }
+        // The leg counts a refusal, and the record is repeated if it matters.
+        let _ = fan_out(
+            &mut [&mut *self.leg],
+            &mut [Delivery::Wanted],
+            &transfer,
+            Payload::Views(payload),
+        );
+    }
+
+    pub fn round_trip(&self) -> Duration {
+        self.health.round_trip().unwrap_or_default()
+    }
+
+    /// What is wrong with the leg, if anything is known to be.
+    pub fn problem(&self) -> Option<String> {
+        let of_media = self.leg.media().fault().map(ToString::to_string);
+        let own = self.fault.map(|fault| fault.to_string());
+        // A peer that this end cannot talk to then hangs up, which is only the consequence.
+        if matches!(self.fault, Some(Fault::Protocol(_))) { own } else { of_media.or(own) }
+    }
+
+    pub fn status(&self) -> LegStatus {
+        let (media, queue) = (self.leg.media().counters(), self.leg.counters());
+        LegStatus {
+            address: self.address.clone(),
+            up: self.joined,
+            fault: self.problem(),
+            connects: self.connects,
+            round_trip_us: self.health.round_trip().map(|time| time.as_micros() as u64),
+            bytes_sent: media.bytes_sent,
+            bytes_received: media.bytes_received,
+            bytes_first: 0,
+            queued: self.leg.queued(),
+            dropped: queue.expired + queue.failed,
+            copies: queue.copies,
+            bytes_copied: queue.bytes_copied + media.bytes_copied,
+        }
+    }
+}

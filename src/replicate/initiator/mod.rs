@@ -1,0 +1,331 @@
+//! The sending end.
+
+mod control;
+mod feed;
+mod source;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use twinlane_media::Instant;
+use uuid::Uuid;
+
+use self::control::Inbox;
+use self::source::{Route, Source};
+use super::connection::{Connection, FlowLeg};
+use super::poller::Poller;
+use super::{
+    BoxedMedia, Error, FlowState, FlowStatus, Options, PeerId, PeerStatus, Status, TargetInfo,
+};
+use crate::lizard::flow::{End, Position};
+use crate::ring::FlowReader;
+use crate::transport::Delivery;
+
+/// The most legs to one target.
+pub const MAX_LEGS: usize = 8;
+
+/// Sends flows to targets. Every flow goes to every target, and on each of its legs.
+///
+/// A transfer call sends what the legs take at once, and [`progress`](Self::progress) does the
+/// rest. That must be called, or the descriptor ([`AsFd`]) polled and then it called, at least
+/// every few hundred milliseconds, or the targets take the initiator for dead.
+///
+/// Nothing is held back but in the ring itself: a leg that comes up, or a target that answers
+/// late, is sent what the ring still has.
+pub struct Initiator {
+    options: Options,
+    poller: Poller,
+    peers: Vec<Peer>,
+    paths: Vec<Path>,
+    /// By channel.
+    sources: BTreeMap<u32, Source>,
+    channels: BTreeMap<Uuid, u32>,
+    /// Channels that may have something to send.
+    hungry: VecDeque<u32>,
+    /// One for each path.
+    deliveries: Vec<Delivery>,
+    inbox: Inbox,
+    last_channel: u32,
+    last_peer: u64,
+}
+
+/// A target.
+struct Peer {
+    id: PeerId,
+    session: u64,
+    /// The target's own session, which changes when it has forgotten us.
+    epoch: Option<u64>,
+}
+
+/// A leg to a target.
+struct Path {
+    connection: Connection,
+    /// Its target's place in `peers`.
+    peer: usize,
+    /// If it has refused a transfer: how full its queue was, and how much its media had sent.
+    refused_at: Option<(usize, u64)>,
+}
+
+impl AsMut<FlowLeg> for Path {
+    fn as_mut(&mut self) -> &mut FlowLeg {
+        &mut self.connection.leg
+    }
+}
+
+impl Initiator {
+    /// An initiator with no flow and no target.
+    pub fn new(options: Options) -> Result<Self, Error> {
+        Ok(Self {
+            poller: Poller::new(options.clock.clone())?,
+            options,
+            peers: Vec::new(),
+            paths: Vec::new(),
+            sources: BTreeMap::new(),
+            channels: BTreeMap::new(),
+            hungry: VecDeque::new(),
+            deliveries: Vec::new(),
+            inbox: Inbox::new(),
+            last_channel: 0,
+            last_peer: 0,
+        })
+    }
+
+    /// Adds a flow, and returns its ID. It replaces a flow of the same ID.
+    pub fn add_flow(&mut self, reader: FlowReader) -> Uuid {
+        let id = reader.info().id;
+        self.last_channel += 1;
+        if let Some(replaced) = self.channels.insert(id, self.last_channel) {
+            self.drop_source(replaced);
+        }
+        self.sources.insert(
+            self.last_channel,
+            Source::new(reader, self.last_channel, self.peers.len(), self.paths.len()),
+        );
+        self.hungry.reserve(self.sources.len());
+        self.wake(self.last_channel);
+        id
+    }
+
+    /// Takes a flow out, which deletes it at the targets that created it. What has not arrived
+    /// yet never will: [`flush`](Self::flush) first.
+    pub fn remove_flow(&mut self, flow: Uuid) -> Result<FlowReader, Error> {
+        let channel = self.channels.remove(&flow).ok_or(Error::UnknownFlow(flow))?;
+        let source = self.drop_source(channel).ok_or(Error::UnknownFlow(flow))?;
+        let now = self.poller.clock.now();
+        (0..self.peers.len())
+            .for_each(|peer| control::tell(&mut self.paths, peer, now, End { channel }));
+        self.pump(now)?;
+        Ok(source.reader)
+    }
+
+    /// Adds a target. It need not be there yet: each leg connects, and reconnects, by itself.
+    pub fn add_target(&mut self, target: &TargetInfo) -> Result<PeerId, Error> {
+        let connect = |leg: &super::LegAddress| {
+            Ok((leg.to_string(), Box::new(leg.connect(&self.options)?) as BoxedMedia))
+        };
+        let legs = target.legs.iter().map(connect).collect::<Result<_, Error>>()?;
+        self.add_target_over(legs)
+    }
+
+    /// Adds a target that is reached over the given media, each with a name for its status.
+    pub fn add_target_over(&mut self, legs: Vec<(String, BoxedMedia)>) -> Result<PeerId, Error> {
+        let count = legs.len();
+        if !(1..=MAX_LEGS).contains(&count) {
+            return Err(Error::LegCount(count));
+        }
+        let paths = legs.into_iter().enumerate().map(|(number, (address, media))| {
+            let mut connection = Connection::new(media, address, &self.poller)?;
+            connection.place = (number as u8, count as u8);
+            Ok(Path { connection, peer: self.peers.len(), refused_at: None })
+        });
+        self.paths.append(&mut paths.collect::<Result<_, Error>>()?);
+        self.last_peer += 1;
+        self.peers.push(Peer {
+            id: PeerId(self.last_peer),
+            session: super::random_session(),
+            epoch: None,
+        });
+        self.deliveries.resize(self.paths.len(), Delivery::Unwanted);
+        for source in self.sources.values_mut() {
+            source.routes.push(Route::default());
+            source.cursors.resize(self.paths.len(), Position::default());
+        }
+        self.poller.wake_at(Instant(0))?;
+        Ok(PeerId(self.last_peer))
+    }
+
+    /// Disconnects from a target, which keeps the flows for its [`Options::linger`].
+    pub fn remove_target(&mut self, target: PeerId) -> Result<(), Error> {
+        let peer = self.peer(target)?;
+        let paths = self.paths.partition_point(|path| path.peer < peer)
+            ..self.paths.partition_point(|path| path.peer <= peer);
+        self.peers.remove(peer);
+        self.paths.drain(paths.clone()).for_each(|path| path.connection.close(&self.poller));
+        self.paths[paths.start..].iter_mut().for_each(|path| path.peer -= 1);
+        self.deliveries.truncate(self.paths.len());
+        for source in self.sources.values_mut() {
+            source.routes.remove(peer);
+            source.cursors.drain(paths.clone());
+        }
+        Ok(())
+    }
+
+    /// Sends a grain that is committed whole or invalid. Grains that are left out become invalid
+    /// at the targets.
+    pub fn transfer_grain(&mut self, flow: Uuid, index: u64) -> Result<(), Error> {
+        self.transfer_slices(flow, index, 0..u16::MAX)
+    }
+
+    /// Sends committed slices of a grain, in every plane. They must follow those sent before;
+    /// an end past the last slice stands for all.
+    pub fn transfer_slices(
+        &mut self,
+        flow: Uuid,
+        index: u64,
+        slices: Range<u16>,
+    ) -> Result<(), Error> {
+        self.transfer(flow, |source| source.offer_slices(index, slices))
+    }
+
+    /// Sends the `count` samples before the index `end`. Samples that are left out become silence
+    /// at the targets.
+    pub fn transfer_samples(&mut self, flow: Uuid, end: u64, count: usize) -> Result<(), Error> {
+        self.transfer(flow, |source| source.offer_samples(end, count))
+    }
+
+    /// Sends whatever has been committed since the last transfer, or for the first, from
+    /// [`FlowReader::start`].
+    pub fn transfer_committed(&mut self, flow: Uuid) -> Result<(), Error> {
+        let channel = self.channel(flow)?;
+        // A writer that goes back in time starts the flow anew, at the targets too.
+        if self.sources.get(&channel).is_some_and(Source::has_rewound)
+            && let Some(source) = self.drop_source(channel)
+        {
+            self.add_flow(source.reader);
+        }
+        self.transfer(flow, |source| {
+            source.offer_committed();
+            Ok(())
+        })
+    }
+
+    /// Waits up to `timeout` for something to do, and does it. A zero timeout never blocks.
+    pub fn progress(&mut self, timeout: Duration) -> Result<(), Error> {
+        let turn = self.poller.wait(timeout)?;
+        for path in 0..self.paths.len() {
+            self.listen(path, turn);
+        }
+        if turn.tick {
+            self.tick(turn.now);
+        }
+        self.pump(turn.now)
+    }
+
+    /// Makes progress until no target [is pending](Self::is_pending), or for `timeout`, and says
+    /// whether none is. One dead target makes this wait, though it delays no other.
+    pub fn flush(&mut self, timeout: Duration) -> Result<bool, Error> {
+        let give_up = self.poller.clock.now() + timeout;
+        let done = |this: &Self| (0..this.peers.len()).all(|peer| !this.owes(peer));
+        while !done(self) {
+            let left = give_up - self.poller.clock.now();
+            self.progress(left)?;
+            if left.is_zero() || self.poller.clock.is_manual() {
+                break;
+            }
+        }
+        Ok(done(self))
+    }
+
+    /// Whether a target has yet to publish, or count as lost, something that was transferred.
+    pub fn is_pending(&self, target: PeerId) -> Result<bool, Error> {
+        Ok(self.owes(self.peer(target)?))
+    }
+
+    /// The state of every flow, target and leg.
+    pub fn status(&self) -> Status {
+        let legs = |peer| {
+            self.paths
+                .iter()
+                .filter(|path| path.peer == peer)
+                .map(|path| path.connection.status())
+                .collect()
+        };
+        let peers: Vec<_> = self
+            .peers
+            .iter()
+            .enumerate()
+            .map(|(place, peer)| PeerStatus::new(peer.id, legs(place)))
+            .collect();
+        let now = self.poller.clock.now();
+        let mut flows = Vec::new();
+        for source in self.channels.values().filter_map(|channel| self.sources.get(channel)) {
+            for (route, peer) in source.routes.iter().zip(&peers) {
+                let info = source.reader.info();
+                let state =
+                    match FlowState::of(info, route.delivered_at.map(|at| now - at), Some(peer)) {
+                        FlowState::Stalled if route.refusal.is_some() => FlowState::Failed,
+                        state => state,
+                    };
+                let status = FlowStatus::new(
+                    info,
+                    source.reader.definition().label(),
+                    state,
+                    route.tally,
+                    route.latency,
+                );
+                let problem = route
+                    .refusal
+                    .as_ref()
+                    .map(|reason| format!("the receiver refuses it: {reason}"));
+                flows.push(FlowStatus {
+                    peer: Some(peer.id),
+                    problem,
+                    bytes_copied: source.bytes_copied,
+                    ..status
+                });
+            }
+        }
+        Status { flows, peers, ..Status::default() }
+    }
+
+    pub(super) fn reader(&self, flow: Uuid) -> Option<&FlowReader> {
+        Some(&self.sources.get(self.channels.get(&flow)?)?.reader)
+    }
+
+    fn transfer(
+        &mut self,
+        flow: Uuid,
+        offer: impl FnOnce(&mut Source) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let channel = self.channel(flow)?;
+        offer(self.sources.get_mut(&channel).ok_or(Error::UnknownFlow(flow))?)?;
+        self.wake(channel);
+        self.pump(self.poller.clock.now())
+    }
+
+    fn drop_source(&mut self, channel: u32) -> Option<Source> {
+        self.paths.iter_mut().for_each(|path| feed::withdraw(path, channel, u64::MAX));
+        self.sources.remove(&channel)
+    }
+
+    fn owes(&self, peer: usize) -> bool {
+        self.sources.values().any(|source| source.owes(peer))
+    }
+
+    fn channel(&self, flow: Uuid) -> Result<u32, Error> {
+        self.channels.get(&flow).copied().ok_or(Error::UnknownFlow(flow))
+    }
+
+    fn peer(&self, target: PeerId) -> Result<usize, Error> {
+        self.peers.iter().position(|peer| peer.id == target).ok_or(Error::UnknownTarget(target))
+    }
+}
+
+/// Readable when [`Initiator::progress`] has something to do.
+impl AsFd for Initiator {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.poller.as_fd()
+    }
+}

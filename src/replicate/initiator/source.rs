@@ -1,0 +1,183 @@
+//! One flow at the initiator: what has been offered of it, and how far each target has got.
+
+use std::ops::Range;
+
+use twinlane_media::Instant;
+use twinlane_memory::{Gather, Shared};
+
+use crate::lizard::flow::{Describe, INDEX_LIMIT, Next, Offers, Position};
+use crate::replicate::{Error, Tally};
+use crate::ring::{AccessError, Essence, FlowReader, Grain, Signal, tai_now};
+
+/// The most domains that a flow's route names; older ones are dropped.
+const MAX_HOPS: usize = 16;
+
+pub struct Source {
+    pub reader: FlowReader,
+    pub channel: u32,
+    pub offers: Offers,
+    pub describe: (Describe, Gather),
+    /// One for each target.
+    pub routes: Vec<Route>,
+    /// What each leg sends next, unless its target is further.
+    pub cursors: Vec<Position>,
+    /// Whether the channel is among the hungry ones.
+    pub hungry: bool,
+    /// Whether a leg has refused one of its transfers.
+    pub blocked: bool,
+    pub bytes_copied: u64,
+    signal: Signal,
+    /// The commit counter at the last look.
+    commits: u32,
+}
+
+/// One flow to one target.
+#[derive(Clone, Debug, Default)]
+pub struct Route {
+    pub stage: Stage,
+    /// How far the target had published when it last said so, even if it has restarted since.
+    pub published: Option<Position>,
+    pub window: u32,
+    /// When `published` last moved, or nothing was owed.
+    pub moved_at: Instant,
+    /// How many verdicts in a row have come too late.
+    pub overwritten: u8,
+    pub refusal: Option<String>,
+    pub tally: Tally,
+    pub latency: u32,
+    pub delivered_at: Option<Instant>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Stage {
+    /// The target has not accepted the flow. It is offered again at this time.
+    Describing(Instant),
+    /// It has, but has not been told where to begin.
+    Accepted,
+    /// It has been told to begin at this index.
+    Flowing(u64),
+}
+
+impl Default for Stage {
+    fn default() -> Self {
+        Self::Describing(Instant(0))
+    }
+}
+
+impl Source {
+    pub fn new(reader: FlowReader, channel: u32, peers: usize, paths: usize) -> Self {
+        let route = &reader.route()[reader.route().len().saturating_sub(MAX_HOPS)..];
+        let payload: Vec<u8> = route
+            .iter()
+            .flat_map(|hop| hop.to_le_bytes())
+            .chain(reader.definition().text().bytes())
+            .collect();
+        let (info, signal) = (reader.info(), reader.signal());
+        let describe = Describe {
+            channel,
+            commit_hint: info.commit_hint,
+            sync_hint: info.sync_hint,
+            hops: route.len() as u8,
+        };
+        Self {
+            describe: (describe, Shared::from_owner(payload).into()),
+            commits: signal.commits(),
+            signal,
+            reader,
+            channel,
+            offers: Offers::default(),
+            routes: vec![Route::default(); peers],
+            cursors: vec![Position::default(); paths],
+            hungry: false,
+            blocked: false,
+            bytes_copied: 0,
+        }
+    }
+
+    pub fn owes(&self, peer: usize) -> bool {
+        self.routes[peer].published < self.offers.end()
+    }
+
+    pub fn offer_slices(&mut self, index: u64, slices: Range<u16>) -> Result<(), Error> {
+        let grain = self.reader.wait_grain(index, slices.end, std::time::Duration::ZERO)?;
+        if slices.is_empty() && !grain.is_invalid() {
+            return Err(AccessError::OutOfRange.into());
+        }
+        if slices.start > 0 && self.offers.end() < Some(Position { index, slice: slices.start }) {
+            return Err(Error::OutOfOrder);
+        }
+        self.offer(Position::at(index)..end_of(&grain, slices.end), index)
+    }
+
+    pub fn offer_samples(&mut self, end: u64, count: usize) -> Result<(), Error> {
+        self.reader.samples(end, count)?;
+        let start = end - count as u64;
+        if count == 0 { Ok(()) } else { self.offer(Position::at(start)..Position::at(end), start) }
+    }
+
+    /// Whether the writer has gone back before what was offered.
+    pub fn has_rewound(&self) -> bool {
+        let finished = u64::from(matches!(self.reader.info().essence, Essence::Grains(_)));
+        self.reader
+            .head()
+            .zip(self.offers.end())
+            .is_some_and(|(head, end)| head.saturating_add(finished) < end.index)
+    }
+
+    pub fn offer_committed(&mut self) {
+        let (counter, info) = (self.signal.commits(), *self.reader.info());
+        let Some(head) = self.reader.head().filter(|head| *head < INDEX_LIMIT) else { return };
+        let (end, present, per_commit) = match info.essence {
+            Essence::Grains(_) => {
+                let end = self
+                    .reader
+                    .peek_grain(head)
+                    .map_or(Position::at(head), |grain| end_of(&grain, u16::MAX));
+                (end, head, 1)
+            }
+            Essence::Samples(_) => {
+                let batch = info.sync_hint.max(info.commit_hint).min(info.capacity());
+                (Position::at(head), head.saturating_sub(batch.into()), batch)
+            }
+        };
+        let (oldest, capacity) = (self.reader.oldest().unwrap_or(head), u64::from(info.capacity()));
+        // Counting the commit that may be in progress.
+        let written = (u64::from(counter.wrapping_sub(self.commits)) + 1) * u64::from(per_commit);
+        self.commits = counter;
+        let start = match self.offers.end() {
+            None => Position::at(self.reader.start().unwrap_or(head)),
+            // Too few commits to have lapped us: the writer has paused, and nothing is lost.
+            Some(offered) if offered.index < oldest && written < capacity => {
+                Position::at(end.index.saturating_sub(written))
+            }
+            Some(offered) => offered,
+        };
+        if start < end {
+            self.offers.add(start..end, present.max(start.index), tai_now());
+            self.reader.touch();
+        }
+    }
+
+    fn offer(&mut self, range: Range<Position>, present: u64) -> Result<(), Error> {
+        if range.end.index >= INDEX_LIMIT {
+            return Err(AccessError::OutOfRange.into());
+        }
+        // Offering something again is harmless, but what was left out cannot be made up for.
+        if Some(range.start) < self.offers.end()
+            && !matches!(self.offers.after(range.start), Next::Offered(_))
+        {
+            return Err(Error::OutOfOrder);
+        }
+        self.offers.add(range, present, tai_now());
+        Ok(())
+    }
+}
+
+/// The position after at most `slices` of what has been committed of a grain.
+fn end_of(grain: &Grain<'_>, slices: u16) -> Position {
+    if grain.is_invalid() || grain.is_whole() && slices >= grain.valid_slices() {
+        Position::at(grain.index().saturating_add(1))
+    } else {
+        Position { index: grain.index(), slice: slices.min(grain.valid_slices()) }
+    }
+}

@@ -1,0 +1,259 @@
+//! The receiving end.
+
+mod builder;
+mod flows;
+mod link;
+mod sink;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use twinlane_media::stream::Listener;
+use twinlane_media::{Instant, Media};
+use uuid::Uuid;
+
+use self::flows::Flows;
+use self::link::{Link, Session};
+use super::connection::Connection;
+use super::poller::{Poller, Turn};
+use super::{
+    BoxedMedia, Error, LegAddress, LegStatus, Options, PeerId, PeerStatus, Status, TargetInfo,
+};
+use crate::ring::{Domain, FlowWriter};
+
+/// The most connections at once.
+const MAX_LINKS: usize = 256;
+/// The most of them that have not greeted yet. A new one displaces the oldest.
+const MAX_STRANGERS: usize = 64;
+/// How often every flow's progress is repeated.
+const REPORT_INTERVAL: Duration = Duration::from_millis(200);
+
+/// Something that a target has committed to a flow.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Arrival {
+    /// A grain, or more slices of one.
+    Grain {
+        /// The flow.
+        flow: Uuid,
+        /// The grain.
+        index: u64,
+        /// The slices that it now has.
+        valid_slices: u16,
+    },
+    /// Samples.
+    Samples {
+        /// The flow.
+        flow: Uuid,
+        /// The index after the last.
+        end: u64,
+        /// How many there are.
+        count: usize,
+    },
+    /// Invalid grains, or silence.
+    Missing {
+        /// The flow.
+        flow: Uuid,
+        /// The grains or samples.
+        indices: Range<u64>,
+        /// Whether they were lost on the way, rather than missing at the source.
+        lost: bool,
+    },
+}
+
+/// Receives flows and commits them, each grain and sample once, in order and never torn.
+///
+/// [`progress`](Self::progress) or [`read`](Self::read) must be called, or the descriptor
+/// ([`AsFd`]) polled and then one of them called, at least every few hundred milliseconds.
+/// Dropping a target deletes its flows.
+pub struct Target {
+    options: Options,
+    poller: Poller,
+    listeners: Vec<(Listener, LegAddress)>,
+    links: Vec<Link>,
+    sessions: BTreeMap<PeerId, Session>,
+    flows: Flows,
+    /// Whether the listeners are left alone until the next tick, after a failure to accept.
+    resting: bool,
+    report_at: Instant,
+    last_peer: u64,
+    rejected: u64,
+    last_rejection: Option<String>,
+}
+
+impl Target {
+    /// A target that creates in `domain` whatever flows it is sent, within the limits of
+    /// `options`. A thread makes and deletes the rings, so that other flows are not held up.
+    pub fn new(domain: Domain, options: Options) -> Result<Self, Error> {
+        Self::build(Some(domain), options)
+    }
+
+    /// A target that takes only the flow of `writer`.
+    pub fn over(writer: FlowWriter, options: Options) -> Result<Self, Error> {
+        let mut target = Self::build(None, options)?;
+        target.attach(writer.info().id, writer);
+        Ok(target)
+    }
+
+    fn build(domain: Option<Domain>, options: Options) -> Result<Self, Error> {
+        let poller = Poller::new(options.clock.clone())?;
+        Ok(Self {
+            flows: Flows::new(domain, &options, &poller)?,
+            options,
+            poller,
+            listeners: Vec::new(),
+            links: Vec::new(),
+            sessions: BTreeMap::new(),
+            resting: false,
+            report_at: Instant(0),
+            last_peer: 0,
+            rejected: 0,
+            last_rejection: None,
+        })
+    }
+
+    /// Sends the flow that initiators know as `source` to `writer`, which must have the same
+    /// format but can have another ID and history. Any other use of either ends.
+    pub fn attach(&mut self, source: Uuid, writer: FlowWriter) {
+        self.flows.attach(source, writer);
+    }
+
+    /// Takes back the writer that was attached for `source`.
+    pub fn detach(&mut self, source: Uuid) -> Option<FlowWriter> {
+        self.flows.detach(source)
+    }
+
+    /// Listens on one more leg, and returns its address, with the port that was chosen for 0.
+    pub fn listen(&mut self, leg: &LegAddress) -> Result<LegAddress, Error> {
+        let (listener, bound) = leg.listen(&self.options)?;
+        self.poller.watch(listener.as_fd())?;
+        self.listeners.push((listener, bound.clone()));
+        Ok(bound)
+    }
+
+    /// Takes an initiator's leg over any media, with a name for its status.
+    pub fn accept_over(&mut self, name: String, media: BoxedMedia) -> Result<(), Error> {
+        self.links.push(Link::new(Connection::new(media, name, &self.poller)?));
+        Ok(())
+    }
+
+    /// What an initiator needs to reach the legs that this target listens on.
+    pub fn info(&self) -> TargetInfo {
+        self.listeners.iter().map(|(_, address)| address.clone()).collect()
+    }
+
+    /// Waits up to `timeout` for something to do, and does it. A zero timeout never blocks.
+    pub fn progress(&mut self, timeout: Duration) -> Result<(), Error> {
+        let turn = self.poller.wait(timeout)?;
+        self.accept(turn)?;
+        for link in 0..self.links.len() {
+            self.serve(link, turn);
+        }
+        self.close_links(turn.now);
+        self.flows.collect_rings(turn.now, &self.poller);
+        if turn.tick {
+            self.flows.tick(turn.now);
+            if turn.now >= self.report_at {
+                self.report_at = turn.now + REPORT_INTERVAL;
+                self.flows.report_all();
+            }
+        }
+        self.reply(turn.now);
+        let next = self.links.iter().map(|link| link.connection.leg.media().poll_at()).min();
+        self.poller.wake_at(next.unwrap_or(Instant::NEVER))
+    }
+
+    /// Makes progress until something has been committed, or for `timeout`. The last 8192
+    /// arrivals are kept for this, so a program that only reads the rings need not call it.
+    pub fn read(&mut self, timeout: Duration) -> Result<Option<Arrival>, Error> {
+        let give_up = self.poller.clock.now() + timeout;
+        while self.flows.arrivals.is_empty() {
+            let left = give_up - self.poller.clock.now();
+            self.progress(left)?;
+            if left.is_zero() || self.poller.clock.is_manual() {
+                break;
+            }
+        }
+        Ok(self.flows.arrivals.pop_front())
+    }
+
+    /// The state of every flow, initiator and leg.
+    pub fn status(&self) -> Status {
+        let peer = |(id, session): (&PeerId, &Session)| {
+            let leg = |(number, last): (usize, &LegStatus)| {
+                let link = self.links.iter().find(|link| {
+                    link.peer == Some(*id) && usize::from(link.connection.place.0) == number
+                });
+                LegStatus {
+                    connects: last.connects,
+                    ..link.map_or_else(|| last.clone(), Link::status)
+                }
+            };
+            PeerStatus::new(*id, session.legs.iter().enumerate().map(leg).collect())
+        };
+        let peers: Vec<_> = self.sessions.iter().map(peer).collect();
+        let flows = self.flows.status(&peers, self.poller.clock.now());
+        Status {
+            flows,
+            peers,
+            rejected: self.rejected,
+            last_rejection: self.last_rejection.clone(),
+        }
+    }
+
+    fn accept(&mut self, turn: Turn) -> Result<(), Error> {
+        if turn.tick && std::mem::take(&mut self.resting) {
+            self.listeners
+                .iter()
+                .try_for_each(|(listener, _)| self.poller.watch(listener.as_fd()))?;
+        }
+        for place in 0..self.listeners.len() {
+            let (listener, own) = &self.listeners[place];
+            if !self.poller.is_ready(listener.as_fd()) {
+                continue;
+            }
+            let admitted = listener.accept().map_err(Error::System).map(|accepted| {
+                accepted.map(|(stream, peer)| {
+                    (peer.map_or_else(|| own.clone(), LegAddress::from).to_string(), stream)
+                })
+            });
+            if let Err(error) = admitted.and_then(|leg| {
+                leg.map_or(Ok(()), |(name, stream)| self.admit(name, Box::new(stream), turn.now))
+            }) {
+                // The connection is still waiting, so watching on would only spin.
+                self.listeners
+                    .iter()
+                    .for_each(|(listener, _)| self.poller.forget(listener.as_fd()));
+                self.resting = true;
+                self.reject(format!("cannot accept a connection: {error}"));
+            }
+        }
+        Ok(())
+    }
+
+    fn admit(&mut self, name: String, media: BoxedMedia, now: Instant) -> Result<(), Error> {
+        let strangers = self.links.iter().filter(|link| link.peer.is_none()).count();
+        if strangers >= MAX_STRANGERS || self.links.len() >= MAX_LINKS {
+            let Some(oldest) = self.links.iter_mut().find(|link| link.peer.is_none()) else {
+                self.reject(format!("{name}: the limit of {MAX_LINKS} connections is reached"));
+                return Ok(());
+            };
+            oldest.connection.fail(now, super::connection::Fault::NoAnswer);
+        }
+        self.accept_over(name, media)
+    }
+
+    fn reject(&mut self, reason: String) {
+        self.rejected += 1;
+        self.last_rejection = Some(reason);
+    }
+}
+
+/// Readable when [`Target::progress`] has something to do.
+impl AsFd for Target {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.poller.as_fd()
+    }
+}

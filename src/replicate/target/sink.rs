@@ -1,0 +1,296 @@
+//! One flow at the target: the merge of its legs, and the ring that this fills.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use twinlane_media::{Body, Instant};
+use twinlane_memory::SpanMut;
+
+use super::Arrival;
+use crate::lizard::flow::{
+    Absence, Assembly, DecodeError, GrainMerge, GrainStore, Landed, Position, Progress, Record,
+    SampleMerge, SampleStore, Samples, Slices, Verdict,
+};
+use crate::replicate::{FlowState, FlowStatus, PeerStatus, Tally};
+use crate::ring::{Essence, FlowWriter, tai_now};
+
+pub const MAX_ARRIVALS: usize = 8192;
+/// The most unfinished grains, however long the ring is.
+const MAX_WINDOW: u32 = 256;
+
+enum Merge {
+    /// The initiator has not said where to begin. A restarted source may begin anywhere.
+    Waiting {
+        source_restarted: bool,
+    },
+    Grains(GrainMerge<Box<[Assembly]>>),
+    Samples(Box<SampleMerge>),
+}
+
+pub struct Sink {
+    merge: Merge,
+    ring: Ring,
+    /// The position last reported.
+    reported: Option<Position>,
+}
+
+struct Ring {
+    writer: FlowWriter,
+    tally: Tally,
+    latency: u32,
+    bytes_copied: u64,
+    delivered_at: Option<Instant>,
+}
+
+/// A sink while it takes in a record.
+pub struct Filling<'a> {
+    merge: &'a mut Merge,
+    store: Store<'a>,
+}
+
+struct Store<'a> {
+    ring: &'a mut Ring,
+    arrivals: &'a mut VecDeque<Arrival>,
+    now: Instant,
+}
+
+impl Sink {
+    pub fn new(writer: FlowWriter) -> Self {
+        let ring = Ring {
+            writer,
+            tally: Tally::default(),
+            latency: 0,
+            bytes_copied: 0,
+            delivered_at: None,
+        };
+        Self { merge: Merge::Waiting { source_restarted: false }, ring, reported: None }
+    }
+
+    pub fn writer(&self) -> &FlowWriter {
+        &self.ring.writer
+    }
+
+    pub fn into_writer(self) -> FlowWriter {
+        self.ring.writer
+    }
+
+    /// Forgets all that is unfinished, for a new channel.
+    pub fn restart(&mut self, source_restarted: bool) {
+        self.merge = Merge::Waiting { source_restarted };
+    }
+
+    pub fn filling<'a>(
+        &'a mut self,
+        arrivals: &'a mut VecDeque<Arrival>,
+        now: Instant,
+    ) -> Filling<'a> {
+        Filling { merge: &mut self.merge, store: Store { ring: &mut self.ring, arrivals, now } }
+    }
+
+    /// Says what is new, or with `again`, all that there is to say.
+    pub fn report(&mut self, channel: u32, again: bool, mut send: impl FnMut(Record)) {
+        let position = match &mut self.merge {
+            Merge::Waiting { .. } => None,
+            Merge::Samples(merge) => Some(Position::at(merge.next())),
+            Merge::Grains(merge) => {
+                merge.questions(again, |index, slices| {
+                    send(Landed { channel, index, slices }.into())
+                });
+                Some(merge.position())
+            }
+        };
+        if std::mem::replace(&mut self.reported, position) != position || again {
+            let Position { index, slice: slices } = position.unwrap_or_default();
+            let Ring { tally: Tally { delivered, invalid, lost }, latency, .. } = self.ring;
+            let (begun, window) = (position.is_some(), self.ring.window());
+            send(
+                Progress {
+                    channel,
+                    begun,
+                    index,
+                    slices,
+                    window,
+                    delivered,
+                    invalid,
+                    lost,
+                    latency,
+                }
+                .into(),
+            );
+        }
+    }
+
+    pub fn status(&self, peer: Option<&PeerStatus>, now: Instant) -> FlowStatus {
+        let Ring { writer, tally, latency, bytes_copied, delivered_at } = &self.ring;
+        let state = FlowState::of(writer.info(), delivered_at.map(|at| now - at), peer);
+        let status =
+            FlowStatus::new(writer.info(), writer.definition().label(), state, *tally, *latency);
+        FlowStatus { peer: peer.map(|peer| peer.id), bytes_copied: *bytes_copied, ..status }
+    }
+}
+
+impl Ring {
+    /// How far ahead of the head the ring may be written.
+    fn window(&self) -> u32 {
+        let info = self.writer.info();
+        match info.essence {
+            Essence::Grains(_) => (info.length - 1).clamp(1, MAX_WINDOW),
+            Essence::Samples(_) => info.capacity(),
+        }
+    }
+}
+
+impl Filling<'_> {
+    pub fn begin(&mut self, index: u64) {
+        let Merge::Waiting { source_restarted } = *self.merge else { return };
+        let ring = &mut *self.store.ring;
+        let info = *ring.writer.info();
+        // A ring that has content goes on where it was, with nothing twice and any gap marked.
+        let overlap = if source_restarted { 0 } else { info.capacity().into() };
+        let first =
+            ring.writer.resume_at().filter(|resume| *resume <= index + overlap).unwrap_or(index);
+        *self.merge = match info.essence {
+            Essence::Grains(shape) => Merge::Grains(GrainMerge::new(
+                shape,
+                vec![Assembly::default(); ring.window() as usize].into(),
+                first,
+            )),
+            Essence::Samples(shape) => {
+                ring.writer.seek_samples(first);
+                Merge::Samples(SampleMerge::new(shape.size(), ring.window(), first).into())
+            }
+        };
+        self.skip_to(index, if source_restarted { Absence::Source } else { Absence::Lost });
+    }
+
+    /// Lands slices, from RX memory if `buffered`, and says how many bytes were new.
+    pub fn land(
+        &mut self,
+        slices: &Slices,
+        body: &mut dyn Body,
+        buffered: bool,
+    ) -> Result<usize, DecodeError> {
+        let written = match self.merge {
+            Merge::Waiting { .. } => 0,
+            Merge::Grains(merge) => merge.land(slices, body, &mut self.store)?,
+            Merge::Samples(_) => return Err(DecodeError::Malformed),
+        };
+        self.store.ring.bytes_copied += if buffered { written as u64 } else { 0 };
+        Ok(written)
+    }
+
+    pub fn land_samples(&mut self, samples: &Samples, planar: &[u8]) -> Result<usize, DecodeError> {
+        let written = match self.merge {
+            Merge::Waiting { .. } => 0,
+            Merge::Samples(merge) => merge.land(samples, planar, &mut self.store)?,
+            Merge::Grains(_) => return Err(DecodeError::Malformed),
+        };
+        self.store.ring.bytes_copied += written as u64;
+        Ok(written)
+    }
+
+    pub fn judge(&mut self, verdict: &Verdict) -> Result<(), DecodeError> {
+        match self.merge {
+            Merge::Waiting { .. } => {}
+            Merge::Grains(merge) => merge.judge(verdict, &mut self.store),
+            Merge::Samples(_) => return Err(DecodeError::Malformed),
+        }
+        Ok(())
+    }
+
+    pub fn skip_to(&mut self, index: u64, absence: Absence) {
+        match self.merge {
+            Merge::Waiting { .. } => {}
+            Merge::Grains(merge) => merge.skip_to(index, absence, &mut self.store),
+            Merge::Samples(merge) => merge.skip_to(index, absence, &mut self.store),
+        }
+    }
+}
+
+impl Store<'_> {
+    fn announce(&mut self, arrival: Arrival) {
+        if self.arrivals.len() == MAX_ARRIVALS {
+            self.arrivals.pop_front();
+        }
+        self.arrivals.push_back(arrival);
+    }
+
+    fn count_delivered(&mut self, count: u64, stamp: u64) {
+        let ring = &mut *self.ring;
+        let latency = (tai_now().saturating_sub(stamp) / 1000).min(u32::MAX.into());
+        let smoothed = if ring.delivered_at.is_some() {
+            (u64::from(ring.latency) * 7 + latency) / 8
+        } else {
+            latency
+        };
+        ring.latency = if stamp == 0 { ring.latency } else { smoothed as u32 };
+        ring.tally.delivered += count;
+        ring.delivered_at = Some(self.now);
+    }
+
+    fn count_missing(&mut self, indices: Range<u64>, absence: Absence) {
+        let (tally, lost) = (&mut self.ring.tally, absence == Absence::Lost);
+        let counter = if lost { &mut tally.lost } else { &mut tally.invalid };
+        *counter = counter.saturating_add(indices.end - indices.start);
+        self.announce(Arrival::Missing { flow: self.ring.writer.info().id, indices, lost });
+    }
+}
+
+/// Opening fails only for an index or a kind of flow that the merge is never given.
+impl GrainStore for Store<'_> {
+    fn payload(&mut self, index: u64) -> SpanMut<'_> {
+        self.ring
+            .writer
+            .open_grain(index)
+            .expect("the merge opens only grains that exist")
+            .into_payload()
+    }
+
+    fn publish(&mut self, index: u64, slices: u16, flags: u32, stamp: u64) {
+        let info = *self.ring.writer.info();
+        if let Ok(mut grain) = self.ring.writer.open_grain(index) {
+            grain.set_flags(flags);
+            grain.commit_slices(slices);
+        }
+        if matches!(info.essence, Essence::Grains(shape) if shape.slices == slices) {
+            self.count_delivered(1, stamp);
+        }
+        self.announce(Arrival::Grain { flow: info.id, index, valid_slices: slices });
+    }
+
+    fn void(&mut self, indices: Range<u64>, absence: Absence) {
+        // Committing the last marks those before it, but only from a head that is there.
+        let first = self
+            .ring
+            .writer
+            .head()
+            .is_none_or(|head| head > indices.start)
+            .then_some(indices.start);
+        for index in
+            first.filter(|first| first + 1 < indices.end).into_iter().chain([indices.end - 1])
+        {
+            if let Ok(grain) = self.ring.writer.open_grain(index) {
+                grain.commit_invalid();
+            }
+        }
+        self.count_missing(indices, absence);
+    }
+}
+
+impl SampleStore for Store<'_> {
+    fn stage(&mut self, wanted: Range<u64>, batch: Range<u64>, planar: &[u8]) {
+        self.ring.writer.stage_samples(wanted, batch, planar);
+    }
+
+    fn publish(&mut self, samples: Range<u64>, stamp: u64) {
+        let (flow, count) = (self.ring.writer.info().id, samples.end - samples.start);
+        self.ring.writer.publish_samples(samples.end);
+        self.count_delivered(count, stamp);
+        self.announce(Arrival::Samples { flow, end: samples.end, count: count as usize });
+    }
+
+    fn silence(&mut self, samples: Range<u64>, absence: Absence) {
+        self.ring.writer.seek_samples(samples.end);
+        self.count_missing(samples, absence);
+    }
+}

@@ -1,0 +1,77 @@
+//! Queues, redundant fan-out and leg health, for every lizard.
+//!
+//! Each [`Leg`] has its own queue, so one that is dead, slow or full delays no other. A transfer
+//! waits there whole and is cut only as the media takes items, so an urgent transfer overtakes
+//! between two frames of a long one. [`fan_out`] queues one transfer on many legs, with at most
+//! one copy of the payload for each memory domain.
+
+mod fan_out;
+mod health;
+mod leg;
+mod queue;
+
+use twinlane_media::Instant;
+use twinlane_memory::OutOfMemory;
+
+pub use self::fan_out::{Borrowed, Delivery, Payload, fan_out};
+pub use self::health::Health;
+pub use self::leg::{Leg, LegCounters};
+
+/// How urgent a transfer is. The levels are Cyphal's, and the lesser goes first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[allow(missing_docs)]
+pub enum Priority {
+    Exceptional,
+    Immediate,
+    Fast,
+    High,
+    #[default]
+    Nominal,
+    Low,
+    Slow,
+    Optional,
+}
+
+/// All of a transfer but its payload.
+#[derive(Clone, Copy, Debug)]
+pub struct Transfer<T> {
+    /// What the lizard makes headers from.
+    pub metadata: T,
+    /// Transfers of one priority leave in order.
+    pub priority: Priority,
+    /// What has not left by then is dropped.
+    pub deadline: Instant,
+}
+
+/// Why a leg did not take a transfer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    /// Its link is not up.
+    #[error("its link is down")]
+    Down,
+    /// Its queue has used up its quota.
+    #[error("its queue is full")]
+    Full,
+    /// There was no TX memory for the copy that it needed.
+    #[error(transparent)]
+    Memory(#[from] OutOfMemory),
+    /// The borrowed payload changed while it was being copied.
+    #[error("the payload changed while it was being copied")]
+    Changed,
+}
+
+/// No leg took a transfer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum SendError {
+    /// None was asked to.
+    #[error("there is no leg to send on")]
+    NoLeg,
+    /// Each refused. This is the first of them.
+    #[error("no leg took the transfer; leg {leg} because {refusal}")]
+    Refused {
+        /// Its place in the list.
+        leg: usize,
+        /// Its reason.
+        refusal: Refusal,
+    },
+}
