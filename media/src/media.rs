@@ -11,7 +11,8 @@ use crate::{Instant, Receiver, TxItem};
 pub struct Limits {
     /// Bytes that arrive as one frame in RX memory.
     pub frame: usize,
-    /// Bytes in a placed payload, if the media can place any.
+    /// Bytes in a placed payload, if the media can place any. A media may lower this as it runs,
+    /// but still takes what it once allowed.
     pub placement: Option<usize>,
 }
 

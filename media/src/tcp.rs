@@ -13,9 +13,6 @@ use crate::stream::{Dialer, Flavour, Listener, Stream};
 
 const TCP: Flavour = Flavour { tune, same_host: false };
 
-/// Bytes that may wait unsent in the kernel, where urgent items cannot overtake them.
-const UNSENT: u32 = 512 << 10;
-
 /// A media that connects to `peer`, from the interface with the address `via`, and reconnects
 /// whenever it has to.
 pub fn connect(peer: SocketAddr, via: Option<IpAddr>) -> io::Result<Stream> {
@@ -29,7 +26,7 @@ pub fn listen(address: SocketAddr) -> io::Result<Listener> {
 
 fn tune(socket: &Socket) -> io::Result<()> {
     socket.set_tcp_nodelay(true)?;
-    socket.set_tcp_notsent_lowat(UNSENT)?;
+
     // Pacing, as BBR does it, costs as much as the copy saved. Reno is open to every user.
     socket.set_tcp_congestion(b"reno")
 }

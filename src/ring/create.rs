@@ -110,13 +110,16 @@ fn create(
 
 /// Reserves the file's memory, so that no later write can fail, in huge pages where possible.
 fn allocate(file: &File, size: usize) -> std::io::Result<()> {
-    if size >= HUGE_PAGE {
-        // A huge page forms around one small page much faster than out of 512.
-        file.set_len(size as u64)?;
-        (0..size)
+    if size >= HUGE_PAGE / 2 {
+        // Only whole huge pages form, but cutting the last one short leaves it in large pieces.
+        let padded = size.next_multiple_of(HUGE_PAGE);
+        file.set_len(padded as u64)?;
+        // One forms around a single small page much faster than out of 512.
+        (0..padded)
             .step_by(HUGE_PAGE)
-            .try_for_each(|offset| file.write_all_at(&[0], (offset + 4095).min(size - 1) as u64))?;
-        Mapping::new(file, size, Access::Write)?.collapse();
+            .try_for_each(|start| file.write_all_at(&[0], start as u64 + 4095))?;
+        Mapping::new(file, padded, Access::Write)?.collapse();
+        file.set_len(size as u64)?;
     }
     Ok(fallocate(file, FallocateFlags::empty(), 0, size as u64)?)
 }

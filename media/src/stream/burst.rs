@@ -10,9 +10,9 @@ pub const HEAD_SIZE: usize = 24;
 pub const LENGTH_SIZE: usize = 4;
 /// The most bytes of frames in a burst, with their lengths.
 pub const MAX_FRAMES_SIZE: usize = (256 << 10) + 4096;
-/// The limits of every stream.
+/// The most that a stream takes. While it is slow, it asks for smaller placed payloads.
 pub const LIMITS: Limits =
-    Limits { frame: MAX_FRAMES_SIZE - LENGTH_SIZE, placement: Some(1 << 20) };
+    Limits { frame: MAX_FRAMES_SIZE - LENGTH_SIZE, placement: Some(super::pace::MOST) };
 
 const MAGIC: [u8; 4] = *b"twl1";
 

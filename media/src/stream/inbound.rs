@@ -14,6 +14,8 @@ use crate::{Body, Counters, InMemory, Instant, Receiver};
 /// The bytes and bursts after which one `poll` gives the other legs their turn.
 const BYTE_BUDGET: u64 = 2 << 20;
 const BURST_BUDGET: usize = 64;
+/// Waiting for more than this before reading would cost more latency than it saves work.
+const MOST_AWAITED: usize = 1 << 20;
 
 #[derive(Debug)]
 pub struct Inbound {
@@ -125,14 +127,16 @@ impl Inbound {
                 unfinished => unfinished,
             };
         }
-        self.wake_for_whole_payload(socket)?;
+        self.set_low_water(socket)?;
         Ok(had_memory)
     }
 
-    /// Waking once per payload rather than once per segment saves a quarter of the work.
-    fn wake_for_whole_payload(&mut self, socket: &Socket) -> io::Result<()> {
+    /// Waking for much of a payload rather than for each segment saves a quarter of the work.
+    fn set_low_water(&mut self, socket: &Socket) -> io::Result<()> {
         let wanted = match self.stage {
-            Stage::Placed { size, taken, .. } if !self.reader.same_host => size - taken,
+            Stage::Placed { size, taken, .. } if !self.reader.same_host => {
+                MOST_AWAITED.min(size - taken)
+            }
             _ => 1,
         };
         if std::mem::replace(&mut self.low_water, wanted) == wanted {

@@ -6,6 +6,7 @@ mod files;
 mod inbound;
 mod listen;
 mod outbound;
+mod pace;
 mod sys;
 
 use std::error::Error;
@@ -111,8 +112,8 @@ impl Stream {
     fn attach(&mut self, socket: Socket) -> io::Result<()> {
         let interest = EventFlags::IN;
         epoll::add(&self.epoll, &socket, EventData::new_u64(0), interest)?;
-        let (inbound, outbound) =
-            (Inbound::new(self.flavour.same_host), Outbound::new(self.flavour.same_host));
+        let inbound = Inbound::new(self.flavour.same_host);
+        let outbound = Outbound::new(&socket, self.flavour.same_host)?;
         self.connection =
             Some(Connection { socket, inbound, outbound, interest, retry_at: Instant::NEVER });
         self.epoch = self.epoch.wrapping_add(1);
@@ -158,7 +159,8 @@ impl Connection {
 
 impl Media for Stream {
     fn limits(&self) -> Limits {
-        LIMITS
+        let amount = self.connection.as_ref().map(|connection| connection.outbound.amount);
+        Limits { placement: amount.or(LIMITS.placement), ..LIMITS }
     }
 
     fn tx_memory(&self) -> &Pool {
@@ -185,9 +187,9 @@ impl Media for Stream {
         self.fault.as_ref().map(|fault| fault as _)
     }
 
-    fn submit(&mut self, _: Instant, items: &mut dyn Iterator<Item = TxItem>) {
+    fn submit(&mut self, now: Instant, items: &mut dyn Iterator<Item = TxItem>) {
         self.with_connection(|connection, _, counters| {
-            connection.outbound.submit(&connection.socket, items, counters)
+            connection.outbound.submit(&connection.socket, now, items, counters)
         });
     }
 
@@ -205,7 +207,7 @@ impl Media for Stream {
             let had_memory =
                 connection.inbound.read(&connection.socket, now, rx, receiver, counters)?;
             connection.retry_at = if had_memory { Instant::NEVER } else { now + MEMORY_RETRY };
-            connection.outbound.resume(&connection.socket, counters)
+            connection.outbound.resume(&connection.socket, now, counters)
         });
     }
 

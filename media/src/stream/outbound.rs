@@ -1,13 +1,15 @@
 //! The sending half of a stream.
 
+use std::io;
 use std::os::fd::BorrowedFd;
 
 use socket2::Socket;
 use twinlane_memory::{Span, View};
 
 use super::burst::{HEAD_SIZE, Head, LENGTH_SIZE, LIMITS, MAX_FRAMES_SIZE};
+use super::pace::{self, Pace};
 use super::{StreamError, sys};
-use crate::{Counters, TxItem};
+use crate::{Counters, Instant, TxItem};
 
 const MAX_ITEMS: usize = 64;
 /// A burst that holds this much takes no more frames, so that the peer can start on it.
@@ -28,19 +30,25 @@ pub struct Outbound {
     carried: Option<TxItem>,
     /// Whether the last `submit` ran out of budget rather than of items.
     yielded: bool,
+    pace: Pace,
+    /// The most bytes of one placed payload, and that wait unsent in the kernel.
+    pub amount: usize,
 }
 
 impl Outbound {
-    pub fn new(passes_files: bool) -> Self {
-        let items = Vec::with_capacity(MAX_ITEMS);
-        Self {
+    pub fn new(socket: &Socket, passes_files: bool) -> io::Result<Self> {
+        let mut outbound = Self {
             passes_files,
-            items,
+            items: Vec::with_capacity(MAX_ITEMS),
             head: Head::default(),
             written: 0,
             carried: None,
             yielded: false,
-        }
+            pace: Pace::default(),
+            amount: pace::MOST,
+        };
+        outbound.set_amount(socket, pace::LEAST)?;
+        Ok(outbound)
     }
 
     pub fn wants_to_write(&self) -> bool {
@@ -50,6 +58,7 @@ impl Outbound {
     pub fn submit(
         &mut self,
         socket: &Socket,
+        now: Instant,
         items: &mut dyn Iterator<Item = TxItem>,
         counters: &mut Counters,
     ) -> Result<(), StreamError> {
@@ -57,18 +66,55 @@ impl Outbound {
         // A burst left over means that the socket is full, until `resume` finds otherwise.
         while self.items.is_empty() {
             self.yielded = counters.bytes_sent >= limit;
-            if self.yielded || !self.gather(items, counters) {
+            if self.yielded {
                 break;
             }
-            self.write(socket, counters)?;
+            if !self.gather(items, counters) {
+                self.pace.idle();
+                break;
+            }
+            self.advance(socket, now, counters)?;
         }
         Ok(())
     }
 
-    pub fn resume(&mut self, socket: &Socket, counters: &mut Counters) -> Result<(), StreamError> {
+    /// Goes on with what has been taken.
+    pub fn resume(
+        &mut self,
+        socket: &Socket,
+        now: Instant,
+        counters: &mut Counters,
+    ) -> Result<(), StreamError> {
         self.yielded = false;
+        if self.items.is_empty() && !self.gather(&mut std::iter::empty(), counters) {
+            return Ok(());
+        }
+        self.advance(socket, now, counters)
+    }
+
+    fn advance(
+        &mut self,
+        socket: &Socket,
+        now: Instant,
+        counters: &mut Counters,
+    ) -> Result<(), StreamError> {
+        let before = self.written;
         self.write(socket, counters)?;
-        self.submit(socket, &mut std::iter::empty(), counters)
+        self.pace.wrote(self.written - before);
+        if !self.items.is_empty()
+            && let Some(amount) = self.pace.full(now)
+        {
+            self.set_amount(socket, amount)?;
+        }
+        Ok(())
+    }
+
+    fn set_amount(&mut self, socket: &Socket, amount: usize) -> io::Result<()> {
+        // A file that is passed takes no time to send, whatever its size.
+        if self.passes_files || std::mem::replace(&mut self.amount, amount) == amount {
+            return Ok(());
+        }
+        socket.set_tcp_notsent_lowat(amount as u32)
     }
 
     /// Starts a burst, if there is anything to put in it.
