@@ -14,8 +14,9 @@ use super::poller::{TICK, timespec};
 use super::{Error, FlowState, FlowStatus, Initiator, Status};
 use crate::ring::{Domain, FlowError, FlowReader, Signal};
 
-/// The directory's time shows most changes within a tick; a full look finds the rest.
-const FULL_SCAN: Duration = Duration::from_millis(500);
+/// How soon the domain is read again after a change, since a second change within the step of
+/// the directory's clock does not show, and how often while a flow is unreadable or going.
+const RESCAN: Duration = Duration::from_millis(250);
 /// How long a flow that has gone stays at the targets, for its last grains to arrive and for a
 /// writer that is only restarting.
 const GRACE: Duration = Duration::from_secs(1);
@@ -32,7 +33,9 @@ pub struct Mirror {
     descriptor: OwnedFd,
     problems: BTreeMap<Uuid, FlowError>,
     looked_at: Option<Instant>,
-    scanned: Option<(Instant, SystemTime)>,
+    /// The directory's time at the last scan.
+    scanned: Option<SystemTime>,
+    rescan_at: Option<Instant>,
 }
 
 impl Mirror {
@@ -50,6 +53,7 @@ impl Mirror {
             problems,
             looked_at: None,
             scanned: None,
+            rescan_at: None,
         })
     }
 
@@ -103,12 +107,16 @@ impl Mirror {
         self.watchers.keys().try_for_each(|id| self.initiator().transfer_committed(*id))?;
         let changed =
             std::fs::metadata(self.domain.path()).and_then(|directory| directory.modified()).ok();
-        if self.scanned.is_some_and(|(at, seen)| at.elapsed() < FULL_SCAN && Some(seen) == changed)
-        {
+        let changed = std::mem::replace(&mut self.scanned, changed) != changed;
+        if !changed && self.rescan_at.is_none_or(|at| Instant::now() < at) {
             return Ok(());
         }
-        self.scanned = changed.map(|changed| (Instant::now(), changed));
-        self.scan()
+        self.scan()?;
+        let unreadable =
+            self.problems.values().any(|problem| !matches!(problem, FlowError::NotFound(_)));
+        let going = self.watchers.values().any(|watcher| watcher.gone_at.is_some());
+        self.rescan_at = (changed || unreadable || going).then(|| Instant::now() + RESCAN);
+        Ok(())
     }
 
     fn scan(&mut self) -> Result<(), Error> {

@@ -98,14 +98,13 @@ fn create(
         let path = files::essence_path(root, info.essence, slot);
         allocate(&new_file(&path, 0o664, &start)?, info.file_size()).at(&path)?;
     }
-    let mut files = Files::map(root, info.id, &header, Access::Write)?;
+    let files = Files::map(root, info.id, &header, Access::Write)?;
     fs::set_permissions(root, Permissions::from_mode(0o755)).at(root)?;
     match renameat_with(CWD, root, CWD, directory, RenameFlags::NOREPLACE) {
         Err(Errno::EXIST) => return Ok(None),
         result => result.at(directory)?,
     }
-    files.directory = directory.into();
-    Ok(Some((files, header)))
+    Ok(Some((files.moved_to(directory), header)))
 }
 
 /// Reserves the file's memory, so that no later write can fail, in huge pages where possible.

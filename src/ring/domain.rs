@@ -10,7 +10,7 @@ use twinlane_memory::Access;
 use uuid::Uuid;
 
 use super::error::At;
-use super::files::{self, Files};
+use super::files::Files;
 use super::{
     FlowDefinition, FlowError, FlowInfo, FlowReader, FlowWriter, WriterOptions, create, lock,
 };
@@ -114,7 +114,8 @@ impl Domain {
     /// Whether a writer holds the flow.
     pub fn is_active(&self, id: Uuid) -> Result<bool, FlowError> {
         let directory = self.directory(id);
-        Ok(!lock::try_exclusive(&Files::open_header(&directory, id, Access::Read)?, &directory)?)
+        lock::is_held(&directory)
+            .map_err(|error| if directory.exists() { error } else { FlowError::NotFound(id) })
     }
 
     /// Deletes the flows that no writer holds, and returns their IDs. What a crash left of a flow
@@ -135,10 +136,7 @@ impl Domain {
                 .and_then(|entry| entry.modified())
                 .ok()
                 .and_then(|time| time.elapsed().ok());
-            let held = || {
-                fs::File::open(entry.path().join(files::HEADER))
-                    .is_ok_and(|file| file.try_lock().is_err())
-            };
+            let held = || lock::is_held(&entry.path()).unwrap_or(false);
             if entry.file_name().to_string_lossy().starts_with(lock::TEMPORARY_PREFIX)
                 && age > Some(ABANDONED)
                 && !held()

@@ -38,6 +38,8 @@ pub fn open(path: &Path, access: Access) -> Result<File, FlowError> {
 #[derive(Debug)]
 pub struct Files {
     pub directory: PathBuf,
+    /// Kept whole, so that looking at it allocates nothing.
+    header_path: PathBuf,
     pub info: FlowInfo,
     pub definition: FlowDefinition,
     pub header: Arc<Mapping>,
@@ -90,13 +92,25 @@ impl Files {
         }
         let inode = header.metadata().at(&path)?.ino();
         let header = Arc::new(Mapping::new(header, HEADER_SIZE, access).at(&path)?);
-        Ok(Self { directory: directory.into(), info, definition, header, essence, inode })
+        Ok(Self {
+            directory: directory.into(),
+            header_path: path,
+            info,
+            definition,
+            header,
+            essence,
+            inode,
+        })
+    }
+
+    pub fn moved_to(self, directory: &Path) -> Self {
+        Self { directory: directory.into(), header_path: directory.join(HEADER), ..self }
     }
 
     /// Whether the flow has been deleted, or replaced by another.
     pub fn is_gone(&self) -> bool {
         // The inode in the header would do, but for a domain that has been copied.
-        match fs::metadata(self.directory.join(HEADER)) {
+        match fs::metadata(&self.header_path) {
             Ok(now) => now.ino() != self.inode,
             Err(error) => error.kind() == ErrorKind::NotFound,
         }

@@ -23,6 +23,12 @@ pub fn try_exclusive(file: &File, path: &Path) -> Result<bool, FlowError> {
     outcome(file.try_lock(), path)
 }
 
+/// Whether a writer holds the flow in `directory`.
+pub fn is_held(directory: &Path) -> Result<bool, FlowError> {
+    let path = directory.join(HEADER);
+    Ok(!try_exclusive(&File::open(&path).at(&path)?, &path)?)
+}
+
 /// As `try_exclusive`, but does not take another process's probe for a writer.
 pub fn exclusive(file: &File, path: &Path) -> Result<bool, FlowError> {
     retry(4, || try_exclusive(file, path))

@@ -9,7 +9,9 @@ use rustix::fs::{Timespec, Timestamps, UTIME_NOW, UTIME_OMIT};
 use twinlane_memory::Mapping;
 
 use super::files::{self, Files};
-use super::{AccessError, Essence, FlowDefinition, FlowInfo, Grain, Samples, format, tai_now};
+use super::{
+    AccessError, Essence, FlowDefinition, FlowInfo, Grain, Samples, format, lock, tai_now,
+};
 
 /// A writer that goes away wakes nobody, so a waiting reader looks this often.
 const GONE_CHECK: Duration = Duration::from_millis(100);
@@ -58,19 +60,29 @@ impl FlowReader {
     }
 
     /// Where a new reader should begin: the flow's very first grain or sample while the ring
-    /// still holds it, and otherwise the head.
+    /// still holds it, and otherwise the head, or the oldest if the flow has no writer.
     pub fn start(&self) -> Option<u64> {
         let (head, info) = (self.head()?, self.info());
         let oldest = self.oldest()?;
         let first = match info.essence {
             Essence::Grains(_) => {
                 let held = |index| self.files.slot(index).load::<u64>(format::GRAIN_INDEX);
-                (oldest..=head).find(|index| held(*index) == *index).filter(|_| held(oldest) == 0)
+                // A slot that was never used holds the index 0, and nothing committed.
+                let written = |index: &u64| {
+                    held(*index) == *index
+                        && (*index > 0
+                            || self
+                                .peek_grain(0)
+                                .is_ok_and(|grain| grain.is_invalid() || grain.valid_slices() > 0))
+                };
+                (oldest..=head).find(written).filter(|_| held(oldest) == 0)
             }
             // No audio commit changes this time, so it is still that of the first sample.
             Essence::Samples(_) => Some(info.rate.index_at(self.last_write_time())),
         };
-        Some(first.filter(|first| (oldest..=head).contains(first)).unwrap_or(head))
+        let otherwise =
+            || if lock::is_held(&self.files.directory).unwrap_or(true) { head } else { oldest };
+        Some(first.filter(|first| (oldest..=head).contains(first)).unwrap_or_else(otherwise))
     }
 
     /// The oldest grain or sample that is not too late.

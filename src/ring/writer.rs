@@ -197,7 +197,7 @@ impl FlowWriter {
     /// Fails if the flow was deleted, or another writer has joined it, which MXL allows.
     pub(crate) fn check_sole(&self) -> Result<(), FlowError> {
         let id = self.info().id;
-        if !lock::is_header_of(&self.header, &self.files.directory) {
+        if self.files.is_gone() {
             return Err(FlowError::NotFound(id));
         }
         let sole = lock::exclusive(&self.header, &self.files.directory);

@@ -167,7 +167,8 @@ fn next_step(source: &Source, paths: &[Path], path: usize) -> Option<Step> {
         || info.rate.duration_of(info.capacity().min(route.window.saturating_add(1)).into());
     let round_trip = connection.round_trip();
     let far = round_trip > Duration::from_micros(500) && round_trip * 4 > history();
-    let room = if far {
+    // Nor is there any point in waiting for what the source can no longer confirm or send again.
+    let room = if far || Some(published.index) < source.reader.oldest() {
         route.window.into()
     } else {
         (published.index + u64::from(route.window)).saturating_sub(cursor.index)

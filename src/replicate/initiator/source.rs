@@ -29,6 +29,8 @@ pub struct Source {
     signal: Signal,
     /// The commit counter at the last look.
     commits: u32,
+    /// Where following begins, until there is something to offer from there.
+    origin: Option<u64>,
 }
 
 /// One flow to one target.
@@ -82,6 +84,7 @@ impl Source {
         Self {
             describe: (describe, Shared::from_owner(payload).into()),
             commits: signal.commits(),
+            origin: None,
             signal,
             reader,
             channel,
@@ -145,7 +148,13 @@ impl Source {
         let written = (u64::from(counter.wrapping_sub(self.commits)) + 1) * u64::from(per_commit);
         self.commits = counter;
         let start = match self.offers.end() {
-            None => Position::at(self.reader.start().unwrap_or(head)),
+            None => {
+                self.origin = self
+                    .origin
+                    .filter(|origin| (oldest..=head).contains(origin))
+                    .or_else(|| self.reader.start());
+                Position::at(self.origin.unwrap_or(head))
+            }
             // Too few commits to have lapped us: the writer has paused, and nothing is lost.
             Some(offered) if offered.index < oldest && written < capacity => {
                 Position::at(end.index.saturating_sub(written))

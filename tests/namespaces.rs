@@ -1,0 +1,165 @@
+//! Two hosts with two links between them, as network namespaces.
+
+mod common;
+
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use common::command::*;
+use common::*;
+use serde_json::Value;
+
+const FLOWS: [&str; 4] = ["1280x720p50", "640x360p50-alpha --batch 90", "audio16", "data"];
+const LEGS: &str = "tcp://192.0.2.2:5000,tcp://198.51.100.2:5000";
+const NEEDS: &str = "this test needs root, iproute2 and nftables";
+
+fn run(command: &str) {
+    let status = Command::new("sh").args(["-c", command]).status().expect(NEEDS);
+    assert!(status.success(), "`{command}` failed; {NEEDS}");
+}
+
+/// The names of the sender's and the receiver's namespace.
+struct Hosts([String; 2]);
+
+impl Hosts {
+    fn new(test: &str) -> Self {
+        let hosts =
+            Self(["a", "b"].map(|host| format!("twinlane-{}-{test}-{host}", std::process::id())));
+        let [a, b] = &hosts.0;
+        run(&format!("ip netns add {a} && ip netns add {b}"));
+        for (link, network) in ["192.0.2", "198.51.100"].into_iter().enumerate() {
+            run(&format!(
+                "ip -n {a} link add name lane{link} type veth peer name lane{link} netns {b}"
+            ));
+            for (host, number) in [(a, 1), (b, 2)] {
+                run(&format!(
+                    "ip -n {host} address add {network}.{number}/24 dev lane{link} && ip -n {host} link set lane{link} up"
+                ));
+            }
+        }
+        hosts
+    }
+
+    fn twinlane(&self, host: usize, arguments: &str) -> Process {
+        Process::start(
+            Command::new("ip")
+                .args(["netns", "exec", &self.0[host], TWINLANE])
+                .args(arguments.split(' ')),
+        )
+    }
+
+    /// Drops every frame on a link as it comes in, so that neither end is told.
+    fn cut_silently(&self, link: usize, cut: bool) {
+        let drop = format!(
+            "add chain netdev cut lane {{ type filter hook ingress device lane{link} priority 0; policy drop; }}"
+        );
+        let rules = if cut {
+            format!("add table netdev cut; {drop}")
+        } else {
+            "delete table netdev cut".into()
+        };
+        self.0.iter().for_each(|host| run(&format!("ip netns exec {host} nft '{rules}'")));
+    }
+
+    fn cut_carrier(&self, link: usize, cut: bool) {
+        run(&format!(
+            "ip -n {} link set lane{link} {}",
+            self.0[1],
+            if cut { "down" } else { "up" }
+        ));
+    }
+}
+
+impl Drop for Hosts {
+    fn drop(&mut self) {
+        self.0
+            .iter()
+            .for_each(|host| drop(Command::new("ip").args(["netns", "delete", host]).status()));
+    }
+}
+
+fn legs_up(status: &Value) -> [bool; 2] {
+    [0, 1].map(|leg| status["peers"][0]["legs"][leg]["up"] == true)
+}
+
+#[test]
+#[ignore = "needs root, iproute2 and nftables"]
+fn dropping_each_link_silently_and_by_carrier_loses_and_tears_nothing() {
+    let (hosts, here, there) = (Hosts::new("cuts"), Scratch::new(), Scratch::new());
+    hosts
+        .twinlane(0, &format!("send --domain {} --to {LEGS}", here.text()))
+        .wait()
+        .failure("--trusted-network");
+    let via = LEGS.replace(',', "?via=192.0.2.1,") + "?via=198.51.100.1";
+    let sender = hosts
+        .twinlane(0, &format!("send --json --trusted-network --domain {} --to {via}", here.text()));
+    let receiver = hosts.twinlane(
+        1,
+        &format!("receive --json --trusted-network --domain {} --leg {LEGS}", there.text()),
+    );
+    let writers = FLOWS
+        .map(|flow| twinlane(&format!("write --pattern --domain {} --flow {flow}", here.text())));
+    let verify = |writer: &Process| {
+        twinlane(&format!(
+            "read --verify --json --domain {} --flow {}",
+            there.text(),
+            writer.first_line()
+        ))
+    };
+    let readers = writers.each_ref().map(verify);
+    sender.status(|status| all_flows(status, 4, "protected"));
+
+    let started = Instant::now();
+    for cut in [Hosts::cut_silently, Hosts::cut_carrier] {
+        for link in 0..2 {
+            cut(&hosts, link, true);
+            for end in [&sender, &receiver] {
+                end.status(|status| {
+                    legs_up(status) == [link != 0, link != 1] && all_flows(status, 4, "unprotected")
+                });
+            }
+            cut(&hosts, link, false);
+            sender.status(|status| all_flows(status, 4, "protected"));
+        }
+    }
+    let grains = started.elapsed().div_duration_f64(Duration::from_millis(20)) as u64;
+    for findings in readers.map(|reader| reader.stop().success().json()) {
+        assert!(findings["good"].as_u64() > Some(grains), "{findings}");
+    }
+    let last = receiver.stop().success().json();
+    assert!(
+        last["flows"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .all(|flow| flow["lost"] == 0 && flow["invalid"] == 0),
+        "{last}"
+    );
+    assert_eq!([0, 1].map(|leg| last["peers"][0]["legs"][leg]["connects"].as_u64()), [Some(3); 2]);
+}
+
+#[test]
+#[ignore = "needs root, to mount a small tmpfs"]
+fn a_full_file_system_names_the_need_and_the_flows_that_fit_go_on() {
+    let (here, there) = (Scratch::new(), Scratch::new());
+    let confined = |arguments: &str| {
+        let script = format!(
+            "mount -t tmpfs -o size=2m none {0} && exec \"$0\" {arguments} --domain {0}",
+            there.text()
+        );
+        Process::start(Command::new("unshare").args(["--mount", "sh", "-c", &script, TWINLANE]))
+    };
+    let cause = "the flow needs 55379984 bytes and";
+    confined("write --pattern --flow 1080p50").wait().failure(cause);
+
+    let receiver = confined("receive --json --leg tcp://127.0.0.1:0 --seconds 4");
+    let sender = twinlane(&format!("send --domain {} --to {}", here.text(), receiver.legs()));
+    let (_large, _small) = (
+        here.preset("1080p50"),
+        twinlane(&format!("write --pattern --flow data --domain {}", here.text())),
+    );
+    sender.wait_for_log(cause);
+    let ended = receiver.wait();
+    ended.failure(cause);
+    assert!(ended.json()["flows"][0]["delivered"].as_u64() > Some(50));
+}
