@@ -97,10 +97,7 @@ impl Demo {
                 }
                 mirror.progress(Lifetime::PATIENCE)?;
             }
-            flows
-                .into_iter()
-                .map(|flow| flow.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-                .collect::<Result<Vec<_>>>()
+            flows.into_iter().map(process::join).collect::<Result<Vec<_>>>()
         })?;
         ensure!(!process::interrupted(), "interrupted");
 
@@ -193,7 +190,7 @@ fn play(writer: &mut FlowWriter, there: &Domain) -> Result<Outcome> {
                 follower.take(until);
             }
         }
-        writing.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        process::join(writing)
     })?;
     latencies.sort_unstable();
     let (sent, verified, torn) = (end - first, follower.findings.good, follower.findings.torn);

@@ -71,6 +71,11 @@ pub fn seconds(text: &str) -> Result<Duration> {
     Ok(Duration::try_from_secs_f64(seconds)?)
 }
 
+/// A thread's result, or its panic.
+pub fn join<T>(thread: std::thread::ScopedJoinHandle<'_, T>) -> T {
+    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
 /// A directory for rings of up to `bytes`: in shared memory, if that has the room.
 pub fn scratch_directory(bytes: u64) -> Result<TempDir> {
     let roomy =

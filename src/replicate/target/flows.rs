@@ -29,6 +29,8 @@ const REFUSAL_LIFETIME: Duration = Duration::from_millis(2500);
 /// How many flows are checked for another writer in one tick.
 const CHECKS_PER_TICK: usize = 32;
 
+type Measure = fn(&FlowInfo) -> u64;
+
 /// An initiator's name for a flow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Claim {
@@ -246,7 +248,7 @@ impl Flows {
             .iter()
             .filter(|(id, entry)| **id != new.id && !entry.attached && counts(entry));
         let all = others.map(|(_, entry)| &entry.info).chain([new]);
-        let limits: [(_, _, fn(&FlowInfo) -> u64); 3] = [
+        let limits: [(_, _, Measure); 3] = [
             ("flows", self.options.max_flows as u64, |_| 1),
             ("bytes of rings", self.options.max_bytes, FlowInfo::ring_size),
             ("ring files", MAX_FILES, |info| info.ring_files().into()),

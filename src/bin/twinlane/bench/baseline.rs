@@ -10,6 +10,7 @@ use socket2::SockRef;
 
 use super::Work;
 use super::measure::Run;
+use crate::process;
 
 /// A header that ends the run.
 const STOP: u64 = u64::MAX;
@@ -40,55 +41,60 @@ impl Loop {
     /// At a `depth` of one, each transfer is acknowledged. At any other, TCP alone sets the pace.
     pub fn run(&mut self, depth: u64, time: Duration) -> Result<Run> {
         let Self { sender, receiver, source, target } = self;
-        let slots = source.len() as u64;
-        let run = Run::of(|| {
-            thread::scope(|scope| {
-                let receiving = scope.spawn(|| -> io::Result<Vec<Instant>> {
-                    let (mut header, mut arrivals) = ([0; 8], Vec::new());
-                    loop {
-                        receiver.read_exact(&mut header)?;
-                        let index = u64::from_le_bytes(header);
-                        if index == STOP {
-                            return Ok(arrivals);
-                        }
-                        receiver.read_exact(&mut target[(index % slots) as usize])?;
-                        if depth == 1 {
-                            arrivals.push(Instant::now());
-                            receiver.write_all(&[0])?;
-                        }
-                    }
-                });
-                let (started, mut sent, mut commits) = (Instant::now(), 0, Vec::new());
-                while sent < slots || started.elapsed() < time {
-                    commits.extend((depth == 1).then(Instant::now));
-                    let header = sent.to_le_bytes();
-                    let mut parts = &mut [
-                        IoSlice::new(&header),
-                        IoSlice::new(&source[(sent % slots) as usize]),
-                    ][..];
-                    while !parts.is_empty() {
-                        let written = sender.write_vectored(parts)?;
-                        IoSlice::advance_slices(&mut parts, written);
-                    }
-                    if depth == 1 {
-                        sender.read_exact(&mut [0])?;
-                    }
-                    sent += 1;
-                }
-                sender.write_all(&STOP.to_le_bytes())?;
-                let arrivals =
-                    receiving.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
-                Ok((
-                    sent,
-                    arrivals
-                        .iter()
-                        .zip(commits)
-                        .map(|(arrival, commit)| *arrival - commit)
-                        .collect(),
-                ))
+        let (lone, mut commits, mut arrivals) = (depth == 1, Vec::new(), Vec::new());
+        let run = thread::scope(|scope| {
+            let receiving =
+                scope.spawn(|| receive(receiver, target, lone.then_some(&mut arrivals)));
+            Run::of(|| {
+                let sent = send(sender, source, time, lone.then_some(&mut commits))?;
+                process::join(receiving)?;
+                Ok(sent)
             })
         })?;
         ensure!(source == target, "the copying loop changed the payload");
-        Ok(run)
+        Ok(run.with_latency(&commits, &arrivals))
+    }
+}
+
+fn send(
+    socket: &mut TcpStream,
+    ring: &[Vec<u8>],
+    time: Duration,
+    mut commits: Option<&mut Vec<Instant>>,
+) -> io::Result<u64> {
+    let (started, mut sent) = (Instant::now(), 0);
+    while sent < ring.len() as u64 || started.elapsed() < time {
+        commits.iter_mut().for_each(|commits| commits.push(Instant::now()));
+        let header = sent.to_le_bytes();
+        let mut parts =
+            &mut [IoSlice::new(&header), IoSlice::new(&ring[sent as usize % ring.len()])][..];
+        while !parts.is_empty() {
+            let written = socket.write_vectored(parts)?;
+            IoSlice::advance_slices(&mut parts, written);
+        }
+        if commits.is_some() {
+            socket.read_exact(&mut [0])?;
+        }
+        sent += 1;
+    }
+    socket.write_all(&STOP.to_le_bytes()).map(|()| sent)
+}
+
+fn receive(
+    socket: &mut TcpStream,
+    ring: &mut [Vec<u8>],
+    mut arrivals: Option<&mut Vec<Instant>>,
+) -> io::Result<()> {
+    let mut header = [0; 8];
+    loop {
+        socket.read_exact(&mut header)?;
+        match u64::from_le_bytes(header) {
+            STOP => return Ok(()),
+            index => socket.read_exact(&mut ring[index as usize % ring.len()])?,
+        }
+        if let Some(arrivals) = &mut arrivals {
+            arrivals.push(Instant::now());
+            socket.write_all(&[0])?;
+        }
     }
 }

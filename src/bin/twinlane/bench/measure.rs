@@ -18,15 +18,26 @@ pub struct Run {
 }
 
 impl Run {
-    /// Times `work`, which gives its number of transfers and their latencies.
-    pub fn of(work: impl FnOnce() -> Result<(u64, Vec<Duration>)>) -> Result<Self> {
+    /// Times `work`, which gives its number of transfers.
+    pub fn of(work: impl FnOnce() -> Result<u64>) -> Result<Self> {
         let cpu_time = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime));
         let (started, cpu) = (Instant::now(), cpu_time()?);
-        let (transfers, latencies) = work()?;
-        let (wall, cpu) = (started.elapsed(), cpu_time()? - cpu);
-        let latencies: Spread =
-            latencies.iter().map(|latency| latency.as_secs_f64() * 1e6).collect();
-        Ok(Self { transfers, wall, cpu, median_latency_us: latencies.median })
+        let transfers = work()?;
+        Ok(Self {
+            transfers,
+            wall: started.elapsed(),
+            cpu: cpu_time()? - cpu,
+            median_latency_us: f64::NAN,
+        })
+    }
+
+    pub fn with_latency(self, commits: &[Instant], arrivals: &[Instant]) -> Self {
+        let micros =
+            |(commit, arrival): (&Instant, &Instant)| (*arrival - *commit).as_secs_f64() * 1e6;
+        Self {
+            median_latency_us: commits.iter().zip(arrivals).map(micros).collect::<Spread>().median,
+            ..self
+        }
     }
 }
 

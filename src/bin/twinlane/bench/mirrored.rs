@@ -1,6 +1,7 @@
 //! An initiator and a target, each on its own thread, with real rings.
 
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -10,6 +11,7 @@ use twinlane::ring::{Domain, Essence, FlowReader, FlowWriter};
 
 use super::measure::Run;
 use super::{Legs, Work};
+use crate::process;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -82,42 +84,16 @@ impl<'a> Pair<'a> {
             while target.read(Duration::from_micros(100))?.is_some() {}
         }
 
-        let (before, done) = (self.sent, std::sync::atomic::AtomicBool::new(false));
-        let mut run = None;
-        let mut commits = Vec::new();
-        let arrivals = thread::scope(|scope| {
-            let receiving = scope.spawn(|| -> Result<Vec<Instant>> {
-                let mut arrivals = Vec::new();
-                while !done.load(std::sync::atomic::Ordering::Relaxed) {
-                    match target.read(Duration::from_millis(5))? {
-                        Some(Arrival::Missing { indices, .. }) => {
-                            bail!("{indices:?} did not arrive")
-                        }
-                        Some(_) if depth == 1 => arrivals.push(Instant::now()),
-                        _ => {}
-                    }
-                }
-                Ok(arrivals)
-            });
-            let timed = Run::of(|| {
-                self.send(&mut initiator, depth, time, &mut commits)
-                    .map(|()| (self.sent - before, Vec::new()))
-            });
-            done.store(true, std::sync::atomic::Ordering::Relaxed);
-            let arrivals =
-                receiving.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
-            run = Some(timed?);
-            Ok::<_, anyhow::Error>(arrivals)
+        let (done, mut commits) = (AtomicBool::new(false), Vec::new());
+        let run = thread::scope(|scope| {
+            let receiving = scope.spawn(|| receive(&mut target, &done, depth == 1));
+            let run = Run::of(|| self.send(&mut initiator, depth, time, &mut commits));
+            done.store(true, Ordering::Relaxed);
+            let arrivals = process::join(receiving)?;
+            run.map(|run| run.with_latency(&commits, &arrivals))
         })?;
         self.sink = target.detach(id);
-        self.verify()?;
-        let latencies = Run::of(|| {
-            Ok((
-                0,
-                arrivals.iter().zip(commits).map(|(arrival, commit)| *arrival - commit).collect(),
-            ))
-        })?;
-        Ok(Run { median_latency_us: latencies.median_latency_us, ..run.context("no run")? })
+        self.verify().map(|()| run)
     }
 
     fn send(
@@ -126,7 +102,7 @@ impl<'a> Pair<'a> {
         depth: u64,
         time: Duration,
         commits: &mut Vec<Instant>,
-    ) -> Result<()> {
+    ) -> Result<u64> {
         let (started, first) = (Instant::now(), self.sent);
         while self.sent == first || started.elapsed() < time {
             let arrived = self.result.head().map_or(0, |head| match self.work.info.essence {
@@ -143,10 +119,11 @@ impl<'a> Pair<'a> {
             }
             commits.extend((depth == 1).then(Instant::now));
             initiator.transfer_committed(self.work.info.id)?;
+            // The target may never be far enough behind for a wait, and its answers must be read.
             initiator.progress(Duration::ZERO)?;
         }
         ensure!(initiator.flush(TIMEOUT)?, "the last transfers did not arrive");
-        Ok(())
+        Ok(self.sent - first)
     }
 
     /// Commits the next transfer, and returns its first index.
@@ -183,4 +160,17 @@ impl<'a> Pair<'a> {
         }
         Ok(())
     }
+}
+
+/// Takes arrivals until `done`, and gives their times if `timed`.
+fn receive(target: &mut Target, done: &AtomicBool, timed: bool) -> Result<Vec<Instant>> {
+    let mut arrivals = Vec::new();
+    while !done.load(Ordering::Relaxed) {
+        match target.read(Duration::from_millis(5))? {
+            Some(Arrival::Missing { indices, .. }) => bail!("{indices:?} did not arrive"),
+            Some(_) if timed => arrivals.push(Instant::now()),
+            _ => {}
+        }
+    }
+    Ok(arrivals)
 }
