@@ -140,10 +140,10 @@ fn verifying_finds_a_wrong_byte_and_an_invalid_grain() {
     commit(&mut audio, 10..11);
     read(&domain, &format!("{VIDEO} --verify --count 3"))
         .wait()
-        .failure("0 grains good, 1 invalid, 0 missed by this reader, 2 torn");
+        .failure("0 grains good, 1 invalid, 0 gone from the ring, 2 torn");
     read(&domain, "audio2 --verify --count 6")
         .wait()
-        .failure("0 samples good, 3 invalid, 0 missed by this reader, 3 torn");
+        .failure("0 samples good, 3 invalid, 0 gone from the ring, 3 torn");
 }
 
 #[test]
@@ -185,7 +185,7 @@ fn bad_input_names_its_cause_and_fails() {
             format!("write --domain {path} --flow {path}/wrong.json"),
             "`frame_width` must be 2 to 7680, but is 0",
         ),
-        (format!("write --domain {path} --flow 1080q50"), "is not a preset"),
+        (format!("write --domain {path} --flow 1080q50"), "neither a file nor a usable preset"),
         (format!("write --domain {path} --flow data --id {live}"), "another writer holds"),
         (format!("read --domain {path} --flow {truncated}"), "data.2 is damaged: it is truncated"),
         (format!("read --domain {path} --flow nothing --seconds 0.1"), "nothing was written"),

@@ -217,12 +217,12 @@ fn a_peer_cannot_create_more_than_the_limits() {
         (
             Options { max_flows: 2, ..Options::default() },
             2,
-            "it would make 3 flows, and the limit is 2",
+            "it would make 3 flows, and the receiver's limit is 2",
         ),
         (
             Options { max_bytes: 300_000, ..Options::default() },
             1,
-            "bytes of rings, and the limit is 300000",
+            "bytes of rings, and the receiver's limit is 300000",
         ),
     ];
     for (options, refused, cause) in limits {
@@ -276,6 +276,8 @@ fn legs_that_reach_different_receivers_are_not_taken_for_protection() {
     let domains = [(); 3].map(|()| Scratch::new());
     let mut targets = [&domains[1], &domains[2]].map(|domain| target(domain, Options::default()));
     let mut initiator = Initiator::new(Options::default()).unwrap();
+    let twice = [0, 0].map(|leg| targets[0].info().legs.remove(leg)).into_iter().collect();
+    assert!(matches!(initiator.add_target(&twice), Err(Error::RepeatedLeg(_))));
     initiator
         .add_target(&targets.iter().map(|target| target.info().legs.remove(0)).collect())
         .unwrap();
@@ -384,4 +386,40 @@ fn interfaces_are_listed_and_filtered() {
         !list(InterfaceFilter { capabilities, ..InterfaceFilter::default() })
             .contains(&loopback[0])
     );
+}
+
+#[test]
+fn a_flow_moves_to_another_sender_only_when_its_source_has_died() {
+    let domains = [(); 3].map(|()| Scratch::roomy());
+    let definition = FlowDefinition::preset("data").unwrap();
+    let mut writers = [0, 1].map(|host| domains[host].writer(&definition).unwrap());
+    let mut target = target(&domains[2], Options::default());
+    let mut senders = Vec::new();
+    let mut index = 0;
+    for (writing, expected) in [
+        (0..1, [FlowState::Protected, FlowState::Protected]),
+        (0..2, [FlowState::Protected, FlowState::Failed]),
+        (1..2, [FlowState::Failed, FlowState::Protected]),
+    ] {
+        while senders.len() < writing.end {
+            senders.push(initiator(&domains[senders.len()], &[&writers[senders.len()]], &target));
+        }
+        eventually(|| {
+            index += 1;
+            writers[writing.clone()].iter_mut().for_each(|writer| commit(writer, index..index + 1));
+            for sender in &mut senders {
+                sender
+                    .transfer_committed(definition.id())
+                    .and(sender.progress(NOW))
+                    .and(target.progress(NOW))
+                    .unwrap();
+            }
+            senders
+                .iter()
+                .zip(expected)
+                .all(|(sender, state)| sender.status().flows[0].state == state)
+                .then_some(())
+        });
+    }
+    assert!(matches!(&target.status().flows[..], [only] if only.state == FlowState::Protected));
 }

@@ -155,6 +155,11 @@ fn grains_are_too_early_then_readable_then_too_late() {
     assert_eq!((verify_grain(&reader, 110), reader.start()), (1, Some(110)));
     assert!((103..110).all(|index| reader.grain(index).unwrap().is_invalid()));
     assert!(reader.grain(102).unwrap().is_whole());
+
+    // What a writer skips after going back is invalid too, though the slots still have it.
+    commit(&mut writer, 101..102);
+    commit(&mut writer, 103..104);
+    assert!(reader.grain(102).unwrap().is_invalid());
 }
 
 #[test]

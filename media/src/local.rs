@@ -22,10 +22,14 @@ pub fn connect(path: &Path) -> io::Result<Stream> {
 
 /// Listens at `path`, in place of a socket that nobody listens on any more.
 pub fn listen(path: &Path) -> io::Result<Listener> {
-    let is_socket = path.symlink_metadata().is_ok_and(|file| file.file_type().is_socket());
-    if is_socket
-        && UnixStream::connect(path)
-            .is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
+    if path.symlink_metadata().is_ok_and(|file| !file.file_type().is_socket()) {
+        return Err(io::Error::new(
+            io::ErrorKind::AlreadyExists,
+            "the file exists, and is not a socket",
+        ));
+    }
+    if UnixStream::connect(path)
+        .is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
     {
         std::fs::remove_file(path)?;
     }

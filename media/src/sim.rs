@@ -85,7 +85,7 @@ impl Cable {
         let classes = [
             SizeClass { size: frame.min(64), count: 4096 },
             frames,
-            SizeClass { size: frame.max(256 << 10), count: 8 },
+            SizeClass { size: frame.max(256 << 10), count: 32 },
         ];
         let layout = PoolLayout::new(&classes);
         let pool = || {

@@ -42,6 +42,9 @@ pub enum Error {
     /// A target has no leg, or too many.
     #[error("a target needs 1 to {MAX_LEGS} legs, and this one has {0}")]
     LegCount(usize),
+    /// A target has the same leg twice.
+    #[error("{0} is given twice, which would protect nothing")]
+    RepeatedLeg(LegAddress),
     /// The initiator has no such flow.
     #[error("flow {0} has not been added")]
     UnknownFlow(Uuid),

@@ -12,7 +12,7 @@ use uuid::Uuid;
 
 use super::poller::{TICK, timespec};
 use super::{Error, FlowState, FlowStatus, Initiator, Status};
-use crate::ring::{Domain, FlowError, FlowReader, Signal};
+use crate::ring::{Domain, FlowError, FlowKind, FlowReader, Signal};
 
 /// How soon the domain is read again after a change, since a second change within the step of
 /// the directory's clock does not show, and how often while a flow is unreadable or going.
@@ -104,7 +104,8 @@ impl Mirror {
 
     fn look(&mut self) -> Result<(), Error> {
         // MXL's audio writer does not wake its readers for every commit.
-        self.watchers.keys().try_for_each(|id| self.initiator().transfer_committed(*id))?;
+        let mut audio = self.watchers.iter().filter(|(_, watcher)| watcher.kind == FlowKind::Audio);
+        audio.try_for_each(|(id, _)| self.initiator().transfer_committed(*id))?;
         let changed =
             std::fs::metadata(self.domain.path()).and_then(|directory| directory.modified()).ok();
         let changed = std::mem::replace(&mut self.scanned, changed) != changed;
@@ -157,6 +158,7 @@ impl Mirror {
     fn follow(&mut self, reader: FlowReader) -> Result<(), Error> {
         let (id, signal, stop) =
             (reader.info().id, reader.signal(), Arc::new(AtomicBool::new(false)));
+        let kind = reader.info().kind;
         self.watchers.remove(&id);
         self.initiator().add_flow(reader);
         let (initiator, commits, stopped) = (self.initiator.clone(), signal.clone(), stop.clone());
@@ -174,7 +176,13 @@ impl Mirror {
         });
         self.watchers.insert(
             id,
-            Watcher { thread: Some(thread.map_err(Error::System)?), signal, stop, gone_at: None },
+            Watcher {
+                thread: Some(thread.map_err(Error::System)?),
+                kind,
+                signal,
+                stop,
+                gone_at: None,
+            },
         );
         Ok(())
     }
@@ -194,6 +202,7 @@ fn lock(initiator: &Mutex<Initiator>) -> MutexGuard<'_, Initiator> {
 /// The thread of one flow, which ends when this is dropped.
 struct Watcher {
     thread: Option<JoinHandle<()>>,
+    kind: FlowKind,
     signal: Signal,
     stop: Arc<AtomicBool>,
     gone_at: Option<Instant>,

@@ -52,12 +52,16 @@ pub enum FlowState {
 }
 
 impl FlowState {
+    /// How long nothing may arrive before a flow has stalled.
+    pub(super) fn patience(info: &FlowInfo) -> Duration {
+        info.rate.duration_of(3).max(Duration::from_millis(500))
+    }
+
     /// The state of a flow of which something last arrived `age` ago.
     pub(super) fn of(info: &FlowInfo, age: Option<Duration>, peer: Option<&PeerStatus>) -> Self {
-        let patience = info.rate.duration_of(3).max(Duration::from_millis(500));
         match peer.filter(|peer| peer.legs.iter().any(|leg| leg.up)) {
             None => Self::Down,
-            Some(_) if age.is_none_or(|age| age > patience) => Self::Stalled,
+            Some(_) if age.is_none_or(|age| age > Self::patience(info)) => Self::Stalled,
             Some(peer) if peer.protected => Self::Protected,
             Some(_) => Self::Unprotected,
         }
@@ -176,7 +180,7 @@ impl PeerStatus {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct LegStatus {
-    /// The other end's address, as far as it is known.
+    /// Its address; at a target, also where it comes from, once it has connected.
     pub address: String,
     /// Whether the peer has answered on it, and still does.
     pub up: bool,

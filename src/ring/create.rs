@@ -71,7 +71,7 @@ fn create(
 ) -> Result<Option<(Files, File)>, FlowError> {
     let staging = Staging(directory.with_file_name(lock::temporary_name()));
     let root = &staging.0;
-    fs::DirBuilder::new().mode(0o700).create(root).at(root)?;
+    fs::DirBuilder::new().mode(0o700).create(root).at(root.parent().unwrap_or(root))?;
     if free_space(root) < info.ring_size() {
         return Err(Errno::NOSPC).at(root);
     }

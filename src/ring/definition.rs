@@ -200,12 +200,15 @@ impl Fields {
                 ((1..=4320).contains(&height) && height % fields == 0).then_some(height / fields)
             })?;
         let frames = self.rate("grain_rate")?;
-        let rate =
-            self.get("grain_rate", "25/1 or 30000/1001 for interlaced video", |_: Value| {
+        let rate = self.get(
+            "grain_rate",
+            "25/1 or 30000/1001 for interlaced video (frames, not fields, as in 1080i25)",
+            |_: Value| {
                 let allowed = fields == 1
                     || [Rate::new(25, 1), Rate::new(30_000, 1001)].contains(&Some(frames));
                 allowed.then(|| Rate::new(frames.numerator() * fields, frames.denominator()))?
-            })?;
+            },
+        )?;
         let slice_sizes = [width.div_ceil(48) * 128, if alpha { width.div_ceil(3) * 4 } else { 0 }];
         Ok((rate, Essence::Grains(GrainShape { slice_sizes, slices: lines as u16 })))
     }

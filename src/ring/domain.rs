@@ -47,7 +47,9 @@ impl Domain {
 
     /// As [`open`](Self::open), after making the directory if there is none.
     pub fn create(path: impl AsRef<Path>) -> Result<Self, FlowError> {
-        fs::create_dir_all(&path).at(path.as_ref())?;
+        if !path.as_ref().exists() {
+            fs::create_dir_all(&path).at(path.as_ref())?;
+        }
         Self::open(path)
     }
 

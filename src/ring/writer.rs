@@ -70,6 +70,11 @@ impl FlowWriter {
         self.files.head()
     }
 
+    /// Whether somebody else has deleted or replaced the flow.
+    pub fn is_gone(&self) -> bool {
+        self.files.is_gone()
+    }
+
     /// Opens a grain, which ends the one that had its slot. A grain that is open stays as it is.
     ///
     /// Committing it also commits, as invalid, any grains between the head and it.
@@ -114,7 +119,7 @@ impl FlowWriter {
             if *open > Some(skipped) {
                 continue;
             }
-            if slot.load::<u64>(format::GRAIN_INDEX) != skipped {
+            if skipped > head || slot.load::<u64>(format::GRAIN_INDEX) != skipped {
                 reuse_slot(slot, skipped);
             }
             if slot.load::<u16>(format::GRAIN_VALID) < slices {
@@ -181,7 +186,7 @@ impl FlowWriter {
     /// Closes every open grain, and says where the flow would go on.
     pub(crate) fn resume_at(&mut self) -> Option<u64> {
         self.open.fill(None);
-        let head = self.head().filter(|head| *head < INDEX_LIMIT)?;
+        let head = self.head().filter(|head| *head < INDEX_LIMIT - 1)?;
         let finished = self.files.grain_shape().is_ok_and(|shape| {
             super::Grain::new(self.files.slot(head), shape, head)
                 .is_ok_and(|grain| grain.is_whole() || grain.is_invalid())

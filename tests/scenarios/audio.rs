@@ -1,8 +1,11 @@
 //! Samples across wraps, bursts and losses.
 
+use std::os::unix::fs::FileExt;
+
 use twinlane::lizard::flow::Record;
 use twinlane::media::TxItem;
 use twinlane::media::sim::Config;
+use twinlane::replicate::Tally;
 
 use crate::common::*;
 use crate::rig::{Rig, ms};
@@ -55,4 +58,32 @@ fn a_batch_of_any_channel_count_is_one_item() {
     rig.leg(0).out.faults().lose_if = Some(Box::new(whole));
     rig.run(ms(500));
     assert_eq!(rig.leg(0).out.faults().lost, 2 * 500);
+}
+
+#[test]
+fn after_a_long_pause_the_first_batch_arrives_whole_and_the_gap_is_not_lost() {
+    let mut rig = Rig::new(&["audio2"]);
+    rig.sources[0].batch = 1500;
+    rig.run(ms(300));
+    rig.settle();
+    let (before, next) = (rig.seen(0).tally.delivered, rig.sources[0].next);
+    // As MXL's writer does it: the gap keeps its old content, and there is one commit.
+    let (writer, head) = (&rig.sources[0].writer, next + 100_000);
+    let open = |name| {
+        std::fs::File::options()
+            .read(true)
+            .write(true)
+            .open(rig.here.file(writer.info().id, name))
+            .unwrap()
+    };
+    let (length, samples) =
+        (u64::from(writer.info().length), content(writer.info(), head - 1500..head));
+    for (word, place) in samples.chunks(4).zip(0..) {
+        open("channels")
+            .write_all_at(word, (place / 1500 * length + (head - 1500 + place % 1500) % length) * 4)
+            .unwrap();
+    }
+    open("data").write_all_at(&head.to_ne_bytes(), 200).unwrap();
+    rig.run(ms(10));
+    assert_eq!(rig.seen(0).tally, Tally { delivered: before + 1500, invalid: 98_500, lost: 0 });
 }

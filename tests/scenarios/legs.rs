@@ -246,3 +246,21 @@ fn random_faults_never_tear_reorder_or_wedge_a_flow() {
         });
     }
 }
+
+#[test]
+fn a_near_leg_that_joins_does_not_overrun_what_a_very_far_one_still_carries() {
+    let far = Config { latency: ms(250), in_flight: 8 << 20, ..Config::default() };
+    let mut rig = Rig::build(&ALL_KINDS, vec![(Scratch::new(), vec![Config::default(), far])]);
+    rig.leg(0).out.faults().cut = true;
+    rig.run(ms(2000));
+    rig.leg(0).out.faults().cut = false;
+    rig.run(ms(2000));
+    rig.settle();
+    assert!(rig.legs()[0].up);
+    (0..4).for_each(|source| {
+        assert_eq!(
+            (&rig.seen(source).gaps, rig.seen(source).next),
+            (&vec![], Some(rig.sources[source].next))
+        )
+    });
+}

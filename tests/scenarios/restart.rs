@@ -112,3 +112,47 @@ fn a_removed_flow_is_deleted_and_an_abandoned_one_only_after_a_while() {
     rig.run(ms(200));
     eventually(|| rig.stations[0].domain.flows().unwrap().is_empty().then_some(()));
 }
+
+#[test]
+fn a_grain_that_is_begun_again_is_sent_again_from_the_top() {
+    let mut rig = Rig::new(&[VIDEO]);
+    rig.sources[0].paused = true;
+    commit_slices(&mut rig.sources[0].writer, 70, 0..100);
+    rig.run(ms(50));
+    let mut grain = rig.sources[0].writer.open_grain(70).unwrap();
+    grain.commit_slices(0);
+    rig.run(ms(50));
+    commit_slices(&mut rig.sources[0].writer, 70, 0..80);
+    rig.run(ms(50));
+    assert_eq!(rig.seen(0).slices, [100, 80]);
+}
+
+#[test]
+fn a_ring_that_was_deleted_while_the_sender_was_away_is_made_again() {
+    let mut rig = Rig::new(&[VIDEO]);
+    rig.run(ms(300));
+    rig.initiator = None;
+    rig.run(ms(300));
+    std::fs::remove_dir_all(rig.stations[0].domain.file(rig.sources[0].writer.info().id, ""))
+        .unwrap();
+    rig.start_initiator();
+    rig.within(ms(100), |rig| rig.all(Protected));
+}
+
+#[test]
+fn replacing_a_flow_by_its_like_keeps_the_receivers_ring() {
+    let mut rig = Rig::new(&["data"]);
+    rig.run(ms(300));
+    let (id, ring) = (
+        rig.sources[0].writer.info().id,
+        rig.stations[0].domain.reader(rig.sources[0].writer.info().id).unwrap(),
+    );
+    // With a report of the old channel waiting to be read.
+    let mut initiator = rig.initiator.take().unwrap();
+    rig.run(ms(250));
+    initiator.add_flow(rig.here.reader(id).unwrap());
+    initiator.progress(ms(0)).unwrap();
+    rig.initiator = Some(initiator);
+    rig.run(ms(300));
+    assert!(rig.all(Protected) && !ring.is_gone());
+}

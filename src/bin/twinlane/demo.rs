@@ -13,7 +13,8 @@ use twinlane::media::fault::{Control, Faulty};
 use twinlane::replicate::{BoxedMedia, FlowStatus, Initiator, Mirror, Options, Status};
 use twinlane::ring::{Domain, FlowDefinition, FlowKind, FlowWriter, Uuid};
 
-use crate::monitor::{Report, log, millis, print_json, table};
+use crate::monitor::Report;
+use crate::output::{log, millis, print_json, table};
 use crate::pattern::Pattern;
 use crate::process::{self, Lifetime};
 use crate::read::Follower;

@@ -9,7 +9,7 @@ use bytesize::ByteSize;
 use twinlane::replicate::{InterfaceFilter, Provider, interfaces};
 use twinlane::ring::{Domain, Essence, FlowError, FlowKind, Rate, Uuid};
 
-use crate::monitor::{log, or_dash, print_json, table};
+use crate::output::{log, or_dash, print_json, table};
 
 #[derive(clap::Args)]
 pub struct Flows {
@@ -29,6 +29,8 @@ struct Flow {
     id: Uuid,
     label: String,
     kind: FlowKind,
+    /// In words.
+    format: String,
     rate: Rate,
     /// Of one grain, or of one sample of every channel.
     unit_bytes: usize,
@@ -61,10 +63,6 @@ impl Flows {
             print_json(&flows)?;
         } else {
             let rows = flows.into_iter().map(|flow| {
-                let shape = flow.channels.map(|channels| format!("{channels} channels"));
-                let shape = shape.unwrap_or_else(|| {
-                    format!("{} slices, {} bytes", or_dash(flow.slices), flow.unit_bytes)
-                });
                 let ring = format!("{} ({})", flow.ring_length, ByteSize(flow.ring_bytes));
                 let writer = if flow.active { "yes" } else { "no" }.into();
                 [
@@ -72,7 +70,7 @@ impl Flows {
                     flow.label,
                     flow.kind.to_string(),
                     flow.rate.to_string(),
-                    shape,
+                    flow.format,
                     ring,
                     or_dash(flow.head),
                     writer,
@@ -81,7 +79,7 @@ impl Flows {
             write!(
                 io::stdout(),
                 "{}",
-                table(["ID", "LABEL", "KIND", "RATE", "SHAPE", "RING", "HEAD", "WRITER"], rows)
+                table(["ID", "LABEL", "KIND", "RATE", "FORMAT", "RING", "HEAD", "WRITER"], rows)
             )?;
         }
         ensure!(unreadable == 0, "{unreadable} of the flows cannot be read");
@@ -96,8 +94,25 @@ fn describe(domain: &Domain, id: Uuid) -> Result<Flow, FlowError> {
         Essence::Samples(shape) => (Some(shape.channels), None),
         Essence::Grains(shape) => (None, Some(shape.slices)),
     };
+    let fields: serde_json::Value =
+        serde_json::from_str(reader.definition().text()).unwrap_or_default();
+    let text = |field: &str| fields[field].as_str().unwrap_or_default().replace("video/", "");
+    let format = match info.kind {
+        FlowKind::Video => format!(
+            "{} {}x{} {}",
+            text("media_type"),
+            fields["frame_width"],
+            fields["frame_height"],
+            text("interlace_mode")
+        ),
+        FlowKind::Audio => {
+            format!("{} channels of {} bits", or_dash(channels), fields["bit_depth"])
+        }
+        FlowKind::Data => text("media_type"),
+    };
     Ok(Flow {
         id,
+        format: format.trim().into(),
         label: reader.definition().label().into(),
         kind: info.kind,
         rate: info.rate,

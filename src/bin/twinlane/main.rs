@@ -4,10 +4,12 @@ mod bench;
 mod demo;
 mod list;
 mod monitor;
+mod output;
 mod pattern;
 mod process;
 mod read;
 mod receive;
+mod screen;
 mod send;
 mod write;
 
@@ -68,6 +70,6 @@ fn main() -> ExitCode {
         }
         _ => "",
     };
-    monitor::log(format_args!("error: {error:#}{remedy}"));
+    output::log(format_args!("error: {error:#}{remedy}"));
     ExitCode::FAILURE
 }

@@ -54,6 +54,16 @@ impl Lifetime {
         interrupted() || self.seconds.is_some_and(|seconds| self.started.elapsed() >= seconds)
     }
 
+    /// Ends the process if it outlives its time by a second, as one whose output is blocked would.
+    pub fn enforce(self) {
+        std::thread::spawn(move || {
+            self.sleep(Duration::MAX);
+            std::thread::sleep(Duration::from_secs(1));
+            crate::output::log("error: stopped while nobody was taking the output");
+            std::process::exit(1);
+        });
+    }
+
     /// Sleeps, and says whether the command is to go on.
     pub fn sleep(&self, time: Duration) -> bool {
         let started = Instant::now();

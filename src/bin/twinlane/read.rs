@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use twinlane::ring::{AccessError, Domain, Essence, FlowError, FlowKind, FlowReader, Uuid};
 
-use crate::monitor::{log, print_json};
+use crate::output::{log, print_json};
 use crate::pattern::Pattern;
 use crate::process::Lifetime;
 use crate::write::transpose;
@@ -45,7 +45,7 @@ pub struct Findings {
     pub good: u64,
     /// Marked invalid; or, of a test signal, silent.
     pub invalid: u64,
-    /// Overwritten before this reader got to them.
+    /// No longer in the ring: this reader was too slow, or the flow jumped ahead.
     pub missed: u64,
     /// Marked valid, but not the test signal.
     pub torn: u64,
@@ -155,12 +155,16 @@ impl Read {
         let mut follower = Follower::new(reader, first, self.verify);
         // Past the line buffering of `Stdout`.
         let mut output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+        self.lifetime.enforce();
         let mut interleaved = Vec::new();
         while follower.next < end && !self.lifetime.is_over() {
             match follower.wait(Lifetime::PATIENCE) {
                 Ok(true) => {}
                 Ok(false) => continue,
-                Err(_) => break,
+                Err(end) => {
+                    log(end);
+                    break;
+                }
             }
             let (indices, bytes) = follower.take(end);
             let count = indices.end - indices.start;
@@ -184,7 +188,7 @@ impl Read {
         let Findings { good, invalid, missed, torn } = follower.findings;
         let unit = if info.kind == FlowKind::Audio { "samples" } else { "grains" };
         let summary = format!(
-            "{good} {unit} good, {invalid} invalid, {missed} missed by this reader, {torn} torn"
+            "{good} {unit} good, {invalid} invalid, {missed} gone from the ring, {torn} torn"
         );
         if self.json {
             print_json(&follower.findings)?;
@@ -196,9 +200,9 @@ impl Read {
 
     /// Waits for the flow and its first commit.
     fn open(&self) -> Result<Option<(FlowReader, u64)>> {
-        let mut announced = false;
+        let (mut announced, mut unreadable) = (false, None);
         loop {
-            if let Some(reader) = self.find()? {
+            if let Some(reader) = self.find(&mut unreadable)? {
                 while !self.lifetime.is_over() {
                     match reader.wait_start(Lifetime::PATIENCE) {
                         Ok(first) => return Ok(Some((reader, first))),
@@ -212,6 +216,9 @@ impl Read {
                     self.flow,
                     self.domain.display()
                 ));
+                unreadable
+                    .iter()
+                    .for_each(|error| log(format_args!("a flow cannot be read: {error}")));
             }
             if !self.lifetime.sleep(Lifetime::PATIENCE) {
                 return Ok(None);
@@ -219,7 +226,7 @@ impl Read {
         }
     }
 
-    fn find(&self) -> Result<Option<FlowReader>> {
+    fn find(&self, unreadable: &mut Option<FlowError>) -> Result<Option<FlowReader>> {
         if !self.domain.exists() {
             return Ok(None);
         }
@@ -230,7 +237,10 @@ impl Read {
                 reader => Ok(Some(reader?)),
             };
         }
-        let readers = domain.flows()?.into_iter().filter_map(|id| domain.reader(id).ok());
+        let readers = domain
+            .flows()?
+            .into_iter()
+            .filter_map(|id| domain.reader(id).map_err(|error| *unreadable = Some(error)).ok());
         let mut labelled = readers.filter(|reader| reader.definition().label() == self.flow);
         match (labelled.next(), labelled.next()) {
             (Some(one), Some(other)) => {

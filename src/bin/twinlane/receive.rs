@@ -8,7 +8,8 @@ use bytesize::ByteSize;
 use twinlane::replicate::{LegAddress, Options, Status, Target};
 use twinlane::ring::Domain;
 
-use crate::monitor::{Monitor, Monitored, log};
+use crate::monitor::{Monitor, Monitored};
+use crate::output::log;
 
 #[derive(clap::Args)]
 pub struct Receive {

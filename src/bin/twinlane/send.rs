@@ -7,7 +7,8 @@ use anyhow::{Result, bail};
 use twinlane::replicate::{Initiator, Mirror, Options, Status, TargetInfo};
 use twinlane::ring::{Domain, FlowError, Uuid};
 
-use crate::monitor::{Monitor, Monitored, or_dash};
+use crate::monitor::{Monitor, Monitored};
+use crate::output::or_dash;
 
 #[derive(clap::Args)]
 pub struct Send {
@@ -15,7 +16,7 @@ pub struct Send {
     #[arg(long, value_name = "DIR")]
     domain: PathBuf,
     /// Send only this flow; may be repeated [default: all flows, as they come and go]
-    #[arg(long, value_name = "ID")]
+    #[arg(long, value_name = "ID", value_parser = |id: &str| Uuid::try_parse(id.trim()).or(Err("it must be a UUID, as `twinlane flows` lists them")))]
     flow: Vec<Uuid>,
     /// The legs to one receiver; repeat for each receiver
     #[arg(long, value_name = "LEG[,LEG]...", required = true)]

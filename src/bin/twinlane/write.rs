@@ -80,7 +80,7 @@ impl Write {
         let preset = FlowDefinition::preset_with_id(&name, self.id.unwrap_or_else(Uuid::new_v4));
         let is_file = Path::new(&self.flow).metadata().is_ok_and(|file| !file.is_dir());
         if !is_file {
-            return preset.with_context(|| format!("there is no file {name}"));
+            return preset.with_context(|| format!("{name} is neither a file nor a usable preset"));
         }
         let definition = FlowDefinition::read(&self.flow).with_context(|| name.into_owned())?;
         ensure!(

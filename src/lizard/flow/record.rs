@@ -170,6 +170,8 @@ records! {
         commit_hint: u32,
         /// The source's sync batch hint.
         sync_hint: u32,
+        /// Whether the source has just been committed to.
+        live: bool,
         /// How many 8-byte domain identities the route has.
         hops: u8,
     }

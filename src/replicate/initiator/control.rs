@@ -8,8 +8,8 @@ use twinlane_memory::{Gather, Shared};
 use super::source::{Source, Stage};
 use super::{Initiator, Path, feed};
 use crate::lizard::flow::{
-    Absence, Begin, DecodeError, End, Finding, Hello, Landed, Position, Progress, Record, Skip,
-    Verdict,
+    Absence, Begin, DecodeError, Describe, End, Finding, Hello, Landed, Position, Progress, Record,
+    Skip, Verdict,
 };
 use crate::replicate::Tally;
 use crate::replicate::connection::Fault;
@@ -147,7 +147,9 @@ impl Initiator {
             Stage::Accepted | Stage::Flowing(_) => {}
         }
         route.window = progress.window.max(1);
-        self.wake(channel);
+        if source.owes(peer) {
+            self.wake(channel);
+        }
     }
 
     /// The bytes have left the source for good, so if its slot is intact now, they are right.
@@ -165,8 +167,14 @@ impl Initiator {
         tell(&mut self.paths, peer, now, Verdict { channel, index, slices, finding });
 
         // On legs that are too slow, all that is queued behind would be late too, for ever.
-        route.overwritten =
-            if finding == Finding::Overwritten { route.overwritten.saturating_add(1) } else { 0 };
+        route.overwritten = match finding {
+            // Of a later grain, this may be a far leg's repeat of a question that is settled.
+            Finding::Overwritten => {
+                route.overwritten
+                    + u8::from(route.published.is_some_and(|next| next.index == index))
+            }
+            _ => 0,
+        };
         if usize::from(route.overwritten)
             > self.paths.iter().filter(|path| path.peer == peer).count()
         {
@@ -190,6 +198,7 @@ impl Initiator {
 
 /// Describes and begins a flow at the targets that are due for either.
 pub fn introduce(source: &mut Source, paths: &mut [Path], now: Instant) {
+    let describe = Describe { live: source.is_live(now, DESCRIBE_AGAIN), ..source.describe.0 };
     for (peer, route) in source.routes.iter_mut().enumerate() {
         match route.stage {
             Stage::Describing(at)
@@ -197,7 +206,7 @@ pub fn introduce(source: &mut Source, paths: &mut [Path], now: Instant) {
                     && paths.iter().any(|path| path.peer == peer && path.connection.joined) =>
             {
                 route.stage = Stage::Describing(now + DESCRIBE_AGAIN);
-                tell_with(paths, peer, now, source.describe.0.into(), &source.describe.1);
+                tell_with(paths, peer, now, describe.into(), &source.describe.1);
             }
             Stage::Accepted => {
                 let Some(first) = route.published.or(source.offers.start()) else { continue };

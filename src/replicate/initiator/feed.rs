@@ -153,6 +153,15 @@ fn feed(source: &mut Source, paths: &mut [Path], deliveries: &mut [Delivery], no
     }
 }
 
+/// A verdict needs a round trip while the slot is intact. Where that is not safely within the
+/// history, bytes are copied and checked instead, and nothing waits for the target.
+fn is_far(source: &Source, path: &Path) -> bool {
+    let (info, window) = (source.reader.info(), source.routes[path.peer].window);
+    let history = || info.rate.duration_of(info.capacity().min(window.saturating_add(1)).into());
+    let round_trip = path.connection.round_trip();
+    round_trip > Duration::from_micros(500) && round_trip * 4 > history()
+}
+
 fn next_step(source: &Source, paths: &[Path], path: usize) -> Option<Step> {
     let Path { connection, peer, .. } = &paths[path];
     let (route, info) = (&source.routes[*peer], source.reader.info());
@@ -161,18 +170,16 @@ fn next_step(source: &Source, paths: &[Path], path: usize) -> Option<Step> {
         .filter(|_| connection.joined && matches!(route.stage, Stage::Flowing(_)))?;
     let cursor = source.cursors[path].max(published);
 
-    // A verdict needs a round trip while the slot is intact. Where that is not safely within the
-    // history, bytes are copied and checked instead, and nothing waits for the target.
-    let history =
-        || info.rate.duration_of(info.capacity().min(route.window.saturating_add(1)).into());
-    let round_trip = connection.round_trip();
-    let far = round_trip > Duration::from_micros(500) && round_trip * 4 > history();
-    // Nor is there any point in waiting for what the source can no longer confirm or send again.
-    let room = if far || Some(published.index) < source.reader.oldest() {
-        route.window.into()
-    } else {
-        (published.index + u64::from(route.window)).saturating_sub(cursor.index)
+    let far = is_far(source, &paths[path]);
+    // There is no point in waiting for what the source can no longer confirm or send again,
+    // unless a far leg may have it on its way.
+    let hopeless = || {
+        let carrying =
+            |other: &Path| other.peer == *peer && other.connection.joined && is_far(source, other);
+        Some(published.index) < source.reader.oldest() && !paths.iter().any(carrying)
     };
+    let base = if far || hopeless() { cursor.index } else { published.index };
+    let room = (base + u64::from(route.window)).saturating_sub(cursor.index);
 
     let lapped = || {
         let others = source

@@ -99,10 +99,10 @@ impl Initiator {
         if let Some(replaced) = self.channels.insert(id, self.last_channel) {
             self.drop_source(replaced);
         }
-        self.sources.insert(
-            self.last_channel,
-            Source::new(reader, self.last_channel, self.peers.len(), self.paths.len()),
-        );
+        let mut source = Source::new(reader, self.last_channel, self.peers.len(), self.paths.len());
+        // At once: a target that first heard of the old channel's end would delete its ring.
+        control::introduce(&mut source, &mut self.paths, self.poller.clock.now());
+        self.sources.insert(self.last_channel, source);
         self.hungry.reserve(self.sources.len());
         self.wake(self.last_channel);
         id
@@ -122,6 +122,11 @@ impl Initiator {
 
     /// Adds a target. It need not be there yet: each leg connects, and reconnects, by itself.
     pub fn add_target(&mut self, target: &TargetInfo) -> Result<PeerId, Error> {
+        if let Some((_, leg)) =
+            target.legs.iter().enumerate().find(|(place, leg)| target.legs[..*place].contains(leg))
+        {
+            return Err(Error::RepeatedLeg(leg.clone()));
+        }
         let connect = |leg: &super::LegAddress| {
             Ok((leg.to_string(), Box::new(leg.connect(&self.options)?) as BoxedMedia))
         };
@@ -300,7 +305,12 @@ impl Initiator {
         offer: impl FnOnce(&mut Source) -> Result<(), Error>,
     ) -> Result<(), Error> {
         let channel = self.channel(flow)?;
-        offer(self.sources.get_mut(&channel).ok_or(Error::UnknownFlow(flow))?)?;
+        let source = self.sources.get_mut(&channel).ok_or(Error::UnknownFlow(flow))?;
+        let before = source.offers.end();
+        offer(source)?;
+        if source.offers.end() == before {
+            return Ok(());
+        }
         self.wake(channel);
         self.pump(self.poller.clock.now())
     }

@@ -26,11 +26,15 @@ pub struct Source {
     /// Whether a leg has refused one of its transfers.
     pub blocked: bool,
     pub bytes_copied: u64,
+    /// The commit counter, and when it was last found to have changed.
+    activity: (u32, Option<Instant>),
     signal: Signal,
     /// The commit counter at the last look.
     commits: u32,
     /// Where following begins, until there is something to offer from there.
     origin: Option<u64>,
+    /// The samples in a commit, lately. The ring does not say where one began after a pause.
+    batch: u64,
 }
 
 /// One flow to one target.
@@ -79,12 +83,15 @@ impl Source {
             channel,
             commit_hint: info.commit_hint,
             sync_hint: info.sync_hint,
+            live: false,
             hops: route.len() as u8,
         };
         Self {
             describe: (describe, Shared::from_owner(payload).into()),
             commits: signal.commits(),
+            activity: (signal.commits(), None),
             origin: None,
+            batch: info.sync_hint.max(info.commit_hint).into(),
             signal,
             reader,
             channel,
@@ -95,6 +102,14 @@ impl Source {
             blocked: false,
             bytes_copied: 0,
         }
+    }
+
+    /// Whether the writer has been seen to commit within the last `time`.
+    pub fn is_live(&mut self, now: Instant, time: std::time::Duration) -> bool {
+        if self.activity.0 != self.signal.commits() {
+            self.activity = (self.signal.commits(), Some(now));
+        }
+        self.activity.1.is_some_and(|at| now - at <= time)
     }
 
     pub fn owes(&self, peer: usize) -> bool {
@@ -118,41 +133,50 @@ impl Source {
         if count == 0 { Ok(()) } else { self.offer(Position::at(start)..Position::at(end), start) }
     }
 
-    /// Whether the writer has gone back before what was offered.
+    /// Whether the writer has gone back before what was offered, be it only within a grain.
     pub fn has_rewound(&self) -> bool {
-        let finished = u64::from(matches!(self.reader.info().essence, Essence::Grains(_)));
-        self.reader
-            .head()
-            .zip(self.offers.end())
-            .is_some_and(|(head, end)| head.saturating_add(finished) < end.index)
+        let (Some(head), Some(offered)) = (self.reader.head(), self.offers.end()) else {
+            return false;
+        };
+        match self.reader.peek_grain(head) {
+            Ok(grain) => end_of(&grain, u16::MAX) < offered,
+            Err(AccessError::WrongKind) => head < offered.index,
+            Err(_) => false,
+        }
     }
 
     pub fn offer_committed(&mut self) {
         let (counter, info) = (self.signal.commits(), *self.reader.info());
-        let Some(head) = self.reader.head().filter(|head| *head < INDEX_LIMIT) else { return };
-        let (end, present, per_commit) = match info.essence {
+        let Some(head) = self.reader.head().filter(|head| *head < INDEX_LIMIT - 1) else { return };
+        let (oldest, capacity) = (self.reader.oldest().unwrap_or(head), u64::from(info.capacity()));
+        let commits =
+            u64::from(counter.wrapping_sub(std::mem::replace(&mut self.commits, counter)));
+        let (end, present, written) = match info.essence {
             Essence::Grains(_) => {
                 let end = self
                     .reader
                     .peek_grain(head)
                     .map_or(Position::at(head), |grain| end_of(&grain, u16::MAX));
-                (end, head, 1)
+                // Counting the commit that may be in progress.
+                (end, head, commits + 1)
             }
             Essence::Samples(_) => {
-                let batch = info.sync_hint.max(info.commit_hint).min(info.capacity());
-                (Position::at(head), head.saturating_sub(batch.into()), batch)
+                if let Some(offered) =
+                    self.offers.end().filter(|offered| (oldest..head).contains(&offered.index))
+                {
+                    self.batch = (head - offered.index) / commits.max(1);
+                }
+                (
+                    Position::at(head),
+                    head.saturating_sub(self.batch).max(oldest),
+                    commits.max(1) * self.batch,
+                )
             }
         };
-        let (oldest, capacity) = (self.reader.oldest().unwrap_or(head), u64::from(info.capacity()));
-        // Counting the commit that may be in progress.
-        let written = (u64::from(counter.wrapping_sub(self.commits)) + 1) * u64::from(per_commit);
-        self.commits = counter;
         let start = match self.offers.end() {
             None => {
-                self.origin = self
-                    .origin
-                    .filter(|origin| (oldest..=head).contains(origin))
-                    .or_else(|| self.reader.start());
+                let remembered = self.origin.filter(|origin| (oldest..=head).contains(origin));
+                self.origin = remembered.or_else(|| self.reader.start());
                 Position::at(self.origin.unwrap_or(head))
             }
             // Too few commits to have lapped us: the writer has paused, and nothing is lost.

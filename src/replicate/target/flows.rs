@@ -55,7 +55,7 @@ enum Refusal {
     Unwanted,
     #[error("its format differs from that of the target's writer")]
     Format,
-    #[error("it would make {wanted} {unit}, and the limit is {limit}")]
+    #[error("it would make {wanted} {unit}, and the receiver's limit is {limit}")]
     Limit { wanted: u64, limit: u64, unit: &'static str },
 }
 
@@ -64,8 +64,8 @@ struct Entry {
     /// None while the ring is being made.
     sink: Option<Sink>,
     claim: Option<Claim>,
-    /// When it lost its claim.
-    orphaned_at: Instant,
+    /// When it last got or lost a claim.
+    claimed_at: Instant,
     /// Whether the program gave the writer, which then stays.
     attached: bool,
     /// Whether it has taken in records since it last reported, and since it was last checked.
@@ -165,7 +165,7 @@ impl Flows {
         let id = definition.as_ref().map_or(Uuid::nil(), FlowDefinition::id);
         if let Err(refusal) = definition
             .map_err(Refusal::from)
-            .and_then(|flow| self.admit(claim, describe, flow, route))
+            .and_then(|flow| self.admit(claim, describe, flow, route, now))
         {
             self.refuse(claim, id, &refusal, now);
         }
@@ -178,13 +178,20 @@ impl Flows {
         describe: &Describe,
         definition: FlowDefinition,
         route: Vec<u64>,
+        now: Instant,
     ) -> Result<(), Refusal> {
         let id = definition.id();
         let previous = self.entries.get(&id).and_then(|entry| entry.claim);
-        match previous {
-            Some(previous) if previous.peer != claim.peer => return Err(Refusal::Taken),
-            Some(previous) if previous.channel > claim.channel => return Ok(()),
-            _ => {}
+        let rival = previous.filter(|previous| previous.peer != claim.peer);
+        // A flow moves to a sender whose source is alive when that of its present one has died.
+        let stalled = |entry: &Entry| {
+            entry.sink.as_ref().is_some_and(|sink| sink.has_stalled_since(entry.claimed_at, now))
+        };
+        if rival.is_some() && !(describe.live && self.entries.get(&id).is_some_and(stalled)) {
+            return Err(Refusal::Taken);
+        }
+        if rival.is_none() && previous.is_some_and(|previous| previous.channel > claim.channel) {
+            return Ok(());
         }
         if self.builder.as_ref().is_some_and(|builder| route.contains(&builder.domain.identity())) {
             return Err(Refusal::Loop);
@@ -195,19 +202,29 @@ impl Flows {
                 return Err(Refusal::Format);
             }
             Some(Entry { sink: Some(sink), attached, .. })
-                if *attached || *sink.writer().definition() == definition =>
+                if *attached
+                    || *sink.writer().definition() == definition && !sink.writer().is_gone() =>
             {
                 sink.writer().check_sole()?;
                 sink.writer().set_route(&route)?;
-                sink.restart(previous.is_some());
+                sink.restart(previous.is_some() && rival.is_none());
                 self.refusals.remove(&id);
                 self.report_all = true;
             }
             _ => self.order(describe, definition, route)?,
         }
-        previous.into_iter().for_each(|previous| self.forget(previous));
+        match (rival, previous) {
+            (Some(rival), _) => {
+                self.claims.remove(&rival);
+                self.refuse(rival, id, &Refusal::Taken, now);
+            }
+            (None, Some(replaced)) => self.forget(replaced),
+            (None, None) => {}
+        }
         self.claims.insert(claim, id);
-        self.entries.entry(id).and_modify(|entry| entry.claim = Some(claim));
+        self.entries
+            .entry(id)
+            .and_modify(|entry| (entry.claim, entry.claimed_at) = (Some(claim), now));
         Ok(())
     }
 
@@ -226,8 +243,7 @@ impl Flows {
         self.check_limits(&info, |entry| entry.claim.is_some() || entry.sink.is_none())?;
         while self.check_limits(&info, |_| true).is_err() {
             let orphans = self.entries.iter().filter(|(_, entry)| entry.is_orphan());
-            let Some(oldest) =
-                orphans.min_by_key(|(_, entry)| entry.orphaned_at).map(|(id, _)| *id)
+            let Some(oldest) = orphans.min_by_key(|(_, entry)| entry.claimed_at).map(|(id, _)| *id)
             else {
                 break;
             };
@@ -286,7 +302,7 @@ impl Flows {
         self.forget(claim);
         match self.entries.get_mut(&id) {
             Some(entry) if entry.attached || entry.sink.is_none() => {
-                (entry.claim, entry.orphaned_at) = (None, now)
+                (entry.claim, entry.claimed_at) = (None, now)
             }
             _ => self.release(id),
         }
@@ -300,14 +316,13 @@ impl Flows {
             .values_mut()
             .filter(|entry| entry.claim.is_some_and(|claim| claim.peer == peer))
         {
-            (entry.claim, entry.orphaned_at) = (None, now);
+            (entry.claim, entry.claimed_at) = (None, now);
         }
     }
 
     pub fn tick(&mut self, now: Instant) {
         self.refusals.retain(|_, (_, at)| now - *at < REFUSAL_LIFETIME);
-        let expired =
-            |entry: &Entry, linger| entry.is_orphan() && now - entry.orphaned_at >= linger;
+        let expired = |entry: &Entry, linger| entry.is_orphan() && now - entry.claimed_at >= linger;
         while let Some((&id, _)) =
             self.entries.iter().find(|(_, entry)| expired(entry, self.options.linger))
         {
@@ -360,9 +375,15 @@ impl Flows {
                 peers.iter().find(|peer| entry.claim.is_some_and(|claim| claim.peer == peer.id));
             Some(entry.sink.as_ref()?.status(peer, now))
         });
+        // A rival's offers are no fault of a flow that arrives.
         let refused = self
             .refusals
             .iter()
+            .filter(|(id, _)| {
+                self.entries
+                    .get(id)
+                    .is_none_or(|entry| entry.claim.is_none() || entry.sink.is_none())
+            })
             .map(|(id, (reason, _))| FlowStatus::troubled(*id, FlowState::Failed, reason.clone()));
         held.chain(refused).collect()
     }
@@ -373,7 +394,7 @@ impl Flows {
             info,
             sink,
             claim: None,
-            orphaned_at: Instant(0),
+            claimed_at: Instant(0),
             attached,
             dirty: false,
             unchecked: false,

@@ -216,7 +216,10 @@ impl Target {
             }
             let admitted = listener.accept().map_err(Error::System).map(|accepted| {
                 accepted.map(|(stream, peer)| {
-                    (peer.map_or_else(|| own.clone(), LegAddress::from).to_string(), stream)
+                    (
+                        peer.map_or_else(|| own.to_string(), |peer| format!("{own} from {peer}")),
+                        stream,
+                    )
                 })
             });
             if let Err(error) = admitted.and_then(|leg| {

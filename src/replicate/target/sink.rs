@@ -120,6 +120,12 @@ impl Sink {
         }
     }
 
+    /// Whether nothing has been delivered for too long, counting from `start` at the earliest.
+    pub fn has_stalled_since(&self, start: Instant, now: Instant) -> bool {
+        now - self.ring.delivered_at.unwrap_or(start).max(start)
+            > FlowState::patience(self.ring.writer.info())
+    }
+
     pub fn status(&self, peer: Option<&PeerStatus>, now: Instant) -> FlowStatus {
         let Ring { writer, tally, latency, bytes_copied, delivered_at } = &self.ring;
         let state = FlowState::of(writer.info(), delivered_at.map(|at| now - at), peer);

@@ -11,7 +11,7 @@ use anyhow::{Result, ensure};
 use twinlane::ring::{Domain, FlowDefinition, FlowInfo, FlowKind, WriterOptions};
 
 use self::measure::{Run, Spread};
-use crate::monitor::{log, print_json, table};
+use crate::output::{log, print_json, table};
 use crate::process::{self, seconds};
 
 #[derive(clap::Args)]
