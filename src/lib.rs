@@ -7,15 +7,19 @@
 //! | [`media`] | Network interfaces, each with its own memory | nothing |
 //! | [`lizard`] | Protocol engines with no I/O | nothing |
 //! | [`transport`] | Queues and redundant fan-out | nothing |
+//! | [`codec`] | Values to payloads and back | a feature for each codec |
+//! | [`message`] | Cyphal nodes, publishers and services | nothing |
 //! | `ring` | Domains and flows in MXL's format | the feature `flows` |
 //! | `replicate` | Mirroring flows between domains | the feature `flows` |
 //!
-//! To mirror flows, start at `replicate`.
+//! To mirror flows, start at `replicate`, and to send messages, at [`message`].
 #![cfg_attr(not(any(feature = "std", test)), no_std)]
 
 pub use {twinlane_media as media, twinlane_memory as memory};
 
+pub mod codec;
 pub mod lizard;
+pub mod message;
 #[cfg(feature = "flows")]
 pub mod replicate;
 #[cfg(feature = "flows")]

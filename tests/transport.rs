@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use twinlane::lizard::{Cut, CutError, Lizard};
+use twinlane::lizard::{Cut, Lizard};
 use twinlane::media::sim::{Cable, Config, Sim};
 use twinlane::media::{Instant, Limits, Media, TxItem};
-use twinlane::memory::{Gather, Pool, Shared};
+use twinlane::memory::{Buffer, Gather, Shared};
 use twinlane::transport::*;
 
 /// Cuts a payload into pieces of 100 bytes, between a tag and a tail.
@@ -14,17 +14,24 @@ struct Tagged;
 impl Lizard for Tagged {
     type Metadata = u8;
 
+    fn framing_size(&self, _: &u8, _: usize, _: usize, _: &Limits) -> usize {
+        2
+    }
+
     fn cut(
         &self,
         tag: &u8,
-        payload: &Gather,
+        payload: &mut Gather,
         offset: usize,
         _: &Limits,
-        memory: &Pool,
-    ) -> Result<Cut, CutError> {
+        mut framing: Buffer,
+    ) -> Option<Cut> {
         let end = payload.len().min(offset + 100);
-        let item = TxItem::new(memory.copy_of(&[*tag, b'.'])?, 1, payload.slice(offset..end));
-        Ok(Cut { item, next: (end < payload.len()).then_some(end) })
+        framing.copy_from_slice(&[*tag, b'.']);
+        Some(Cut {
+            item: TxItem::new(framing, 1, payload.slice(offset..end)),
+            next: (end < payload.len()).then_some(end),
+        })
     }
 }
 
@@ -32,7 +39,7 @@ type TestLeg = Leg<Sim, Tagged, 32>;
 
 /// Legs whose media take one item at a time, and their far ends.
 fn legs<const N: usize>(own_memory_only: [bool; N], quota: usize) -> ([TestLeg; N], [Sim; N]) {
-    let limits = Limits { frame: 1024, placement: None };
+    let limits = Limits { frame: 1024, run: 1, placement: None };
     let config = Config { limits, in_flight: 1, latency: Duration::ZERO, ..Config::default() };
     let cables =
         own_memory_only.map(|own_memory_only| Cable::new(Config { own_memory_only, ..config }));
@@ -70,7 +77,7 @@ fn copies<const N: usize>(
         legs.iter().map(|leg| leg.media().tx_memory().statistics().in_use).sum::<usize>()
     };
     payload(&mut legs, &bytes);
-    let (counted, held) = (legs.iter().map(|leg| leg.counters().copies).sum(), blocks(&legs));
+    let (counted, held) = (legs.iter().map(|leg| leg.counters().copies).sum(), blocks(&legs) - N);
     assert!(held as u64 >= counted && held as u64 <= counted + 1, "copies and blocks disagree");
     for (leg, far) in legs.iter_mut().zip(&mut far) {
         assert_eq!(deliver(leg, far, 2), [[b"t", &bytes[..], b"."].concat()]);
@@ -82,7 +89,7 @@ fn copies<const N: usize>(
 #[test]
 fn borrowed_bytes_are_copied_once_for_each_memory_domain() {
     fn borrowed<const N: usize>(legs: &mut [TestLeg; N], bytes: &[u8; 90]) {
-        send(legs, b't', Priority::Nominal, Payload::Borrowed(&[&bytes[..30], &bytes[30..]]))
+        send(legs, b't', Priority::Nominal, Payload::Borrowed(&&[&bytes[..30], &bytes[30..]][..]))
             .unwrap();
     }
     assert_eq!(copies([false; 4], borrowed), 1);
@@ -109,7 +116,7 @@ fn views_are_copied_only_for_media_that_cannot_reach_them() {
 fn an_urgent_transfer_overtakes_between_two_frames() {
     let (mut legs, [mut far]) = legs([false], 1 << 20);
     for (tag, size) in [(b'a', 300), (b'b', 1)] {
-        send(&mut legs, tag, Priority::Low, Payload::Borrowed(&[&vec![0; size][..]])).unwrap();
+        send(&mut legs, tag, Priority::Low, Payload::Borrowed(&&[&vec![0; size][..]][..])).unwrap();
     }
     let mut frames = deliver(&mut legs[0], &mut far, 1);
     send(&mut legs, b'!', Priority::Fast, Payload::Views(&Gather::new())).unwrap();
@@ -121,7 +128,7 @@ fn an_urgent_transfer_overtakes_between_two_frames() {
 fn a_stalled_leg_fills_only_its_quota_and_then_lets_go() {
     let (mut legs, [_stalled, mut far]) = legs([false; 2], 8192);
     for tag in 0..200 {
-        send(&mut legs, tag, Priority::Low, Payload::Borrowed(&[&[tag; 100][..]])).unwrap();
+        send(&mut legs, tag, Priority::Low, Payload::Borrowed(&&[&[tag; 100][..]][..])).unwrap();
         assert_eq!(deliver(&mut legs[1], &mut far, 1)[0][0], tag);
     }
     let in_use = |leg: &TestLeg| leg.media().tx_memory().statistics().bytes_in_use;
@@ -144,14 +151,14 @@ fn a_stalled_leg_fills_only_its_quota_and_then_lets_go() {
 fn a_send_fails_only_when_every_leg_does_and_then_leaks_nothing() {
     let (mut legs, [first, second]) = legs([true; 2], 1 << 20);
     let too_large =
-        send(&mut legs, 0, Priority::Nominal, Payload::Borrowed(&[&vec![0; 1 << 20][..]]));
+        send(&mut legs, 0, Priority::Nominal, Payload::Borrowed(&&[&vec![0; 1 << 20][..]][..]));
     assert!(matches!(too_large, Err(SendError::Refused { leg: 0, refusal: Refusal::Memory(_) })));
     drop(first);
     legs[0].follow_link();
-    assert_eq!(send(&mut legs, 0, Priority::Nominal, Payload::Borrowed(&[&b"x"[..]])), Ok(()));
+    assert_eq!(send(&mut legs, 0, Priority::Nominal, Payload::Borrowed(&&[&b"x"[..]][..])), Ok(()));
     drop(second);
     legs[1].follow_link();
-    let down = send(&mut legs, 0, Priority::Nominal, Payload::Borrowed(&[&b"x"[..]]));
+    let down = send(&mut legs, 0, Priority::Nominal, Payload::Borrowed(&&[&b"x"[..]][..]));
     assert_eq!(down, Err(SendError::Refused { leg: 0, refusal: Refusal::Down }));
     assert_eq!(
         (legs[1].counters().failed, legs[1].media().tx_memory().statistics().in_use),

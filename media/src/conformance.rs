@@ -3,7 +3,7 @@
 //! ```
 //! use twinlane_media::{conformance, sim};
 //!
-//! conformance::check(|| {
+//! conformance::check(conformance::Profile::STREAM, || {
 //!     let cable = sim::Cable::new(sim::Config::default());
 //!     (cable.end(), cable.end())
 //! });
@@ -17,14 +17,40 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use twinlane_memory::{Gather, LiveView, Mapping, Shared, Span, View};
 
-use crate::{Body, Instant, Link, Media, Receiver, TxItem};
+use crate::{Body, Instant, Link, Media, Receiver, Run, TxItem};
+
+/// What a media's frames and path are like.
+#[derive(Clone, Copy, Debug)]
+pub struct Profile {
+    /// Makes bytes, up to the media's limit, into a frame that it can carry.
+    pub frame: fn(Vec<u8>) -> Vec<u8>,
+    /// Whether a sender is held up, rather than frames lost, when the receiver does not keep up.
+    pub flow_control: bool,
+}
+
+impl Profile {
+    /// Any bytes, and nothing lost.
+    pub const STREAM: Self = Self { frame: |bytes| bytes, flow_control: true };
+    /// Any bytes.
+    pub const DATAGRAM: Self = Self { flow_control: false, ..Self::STREAM };
+    /// A 29-bit identifier and data.
+    pub const CAN: Self = Self {
+        frame: |mut bytes| {
+            bytes.resize(bytes.len().max(4), 0);
+            bytes[3] &= 0x1f;
+            bytes
+        },
+        flow_control: false,
+    };
+}
 
 /// Runs every check, each on a new pair of media that are joined by a path that loses nothing.
 ///
 /// # Panics
 /// When a check fails.
-pub fn check<A: Media, B: Media>(mut pair: impl FnMut() -> (A, B)) {
-    let checks: [fn(&mut Bench<A, B>); 7] = [
+pub fn check<A: Media, B: Media>(profile: Profile, mut pair: impl FnMut() -> (A, B)) {
+    let checks: [fn(&mut Bench<A, B>); 8] = [
+        the_frames_of_a_run_arrive_one_by_one,
         frames_arrive_whole_and_in_order,
         what_is_not_taken_stays_with_the_caller,
         items_over_the_limits_fail_alone,
@@ -35,7 +61,7 @@ pub fn check<A: Media, B: Media>(mut pair: impl FnMut() -> (A, B)) {
     ];
     for check in checks {
         let (a, b) = pair();
-        let mut bench = Bench { a, b, now: Instant::now(), inbox: Inbox::default() };
+        let mut bench = Bench { a, b, profile, now: Instant::now(), inbox: Inbox::default() };
         bench
             .until("both links are up", |bench| [bench.a.link(), bench.b.link()].iter().all(is_up));
         check(&mut bench);
@@ -56,6 +82,7 @@ fn is_up(link: &Link) -> bool {
 struct Bench<A, B> {
     a: A,
     b: B,
+    profile: Profile,
     now: Instant,
     inbox: Inbox,
 }
@@ -109,6 +136,10 @@ impl<A: Media, B: Media> Bench<A, B> {
         });
     }
 
+    fn frame(&self, seed: usize, len: usize) -> Vec<u8> {
+        (self.profile.frame)(pattern(seed, len))
+    }
+
     /// `view`, or a copy of it that `a` can reach.
     fn reachable(&self, view: View) -> View {
         if self.a.reaches(&view) {
@@ -145,17 +176,17 @@ fn frames_arrive_whole_and_in_order<A: Media, B: Media>(bench: &mut Bench<A, B>)
     let most = bench.a.limits().frame;
     let sizes = [1, 2, 7, 8, 63, 1000, most / 3, most, most - 1, 5].map(|size| size.clamp(1, most));
     for (number, size) in sizes.into_iter().enumerate() {
-        bench.send(bench.item(&pattern(number, size)));
+        bench.send(bench.item(&bench.frame(number, size)));
     }
     bench.until("the frames arrive", |bench| bench.inbox.frames.len() == sizes.len());
     for (number, frame) in bench.inbox.frames.iter().enumerate() {
-        assert!(**frame == pattern(number, sizes[number]), "frame {number} changed");
+        assert!(**frame == bench.frame(number, sizes[number]), "frame {number} changed");
         assert!(
             bench.b.rx_memory().contains(Span::from(&**frame)),
             "a frame is outside the RX memory"
         );
     }
-    let total = sizes.iter().sum::<usize>() as u64;
+    let total = bench.inbox.frames.iter().map(|frame| frame.len() as u64).sum();
     assert_eq!((bench.a.counters().bytes_sent, bench.b.counters().bytes_received), (total, total));
 }
 
@@ -163,8 +194,8 @@ fn what_is_not_taken_stays_with_the_caller<A: Media, B: Media>(bench: &mut Bench
     let size = bench.a.limits().frame.min(9000);
     let mut sent = 0;
     // With nobody reading, the media must stop taking items, or they exhaust its memory.
-    while sent < 50_000 {
-        let mut item = Some(bench.item(&pattern(sent, size))).into_iter();
+    while sent < if bench.profile.flow_control { 50_000 } else { 20 } {
+        let mut item = Some(bench.item(&bench.frame(sent, size))).into_iter();
         bench.a.submit(bench.now, &mut item);
         if item.len() == 1 {
             break;
@@ -174,8 +205,8 @@ fn what_is_not_taken_stays_with_the_caller<A: Media, B: Media>(bench: &mut Bench
     assert_eq!(bench.a.counters().accepted, sent as u64);
     let mut received = 0;
     bench.until("all that was taken arrives", |bench| {
-        for frame in bench.inbox.frames.drain(..) {
-            assert!(*frame == pattern(received, size), "frame {received} changed");
+        for frame in std::mem::take(&mut bench.inbox.frames) {
+            assert!(*frame == bench.frame(received, size), "frame {received} changed");
             received += 1;
         }
         received == sent
@@ -184,13 +215,13 @@ fn what_is_not_taken_stays_with_the_caller<A: Media, B: Media>(bench: &mut Bench
 
 fn items_over_the_limits_fail_alone<A: Media, B: Media>(bench: &mut Bench<A, B>) {
     bench.send(bench.item(&pattern(0, bench.a.limits().frame + 1)));
-    bench.send(bench.item(b"next"));
+    bench.send(bench.item(b"nex\x01t"));
     bench.until("the next frame arrives", |bench| !bench.inbox.frames.is_empty());
-    assert_eq!((&*bench.inbox.frames[0], bench.a.counters().failed), (&b"next"[..], 1));
+    assert_eq!((&*bench.inbox.frames[0], bench.a.counters().failed), (&b"nex\x01t"[..], 1));
 }
 
 fn held_frames_do_not_break_the_link<A: Media, B: Media>(bench: &mut Bench<A, B>) {
-    let (bytes, link) = (pattern(0, bench.a.limits().frame), bench.b.link());
+    let (bytes, link) = (bench.frame(0, bench.a.limits().frame), bench.b.link());
     let refusals = |bench: &Bench<A, B>| bench.b.rx_memory().statistics().failures;
     while refusals(bench) == 0 {
         let held = bench.inbox.frames.len();
@@ -200,9 +231,9 @@ fn held_frames_do_not_break_the_link<A: Media, B: Media>(bench: &mut Bench<A, B>
         });
     }
     bench.inbox.frames.clear();
-    bench.send(bench.item(b"after"));
+    bench.send(bench.item(b"aft\x01er"));
     bench.until("frames arrive again", |bench| {
-        bench.inbox.frames.iter().any(|frame| **frame == *b"after")
+        bench.inbox.frames.iter().any(|frame| **frame == *b"aft\x01er")
     });
     assert_eq!(bench.b.link(), link);
 }
@@ -258,4 +289,30 @@ fn a_reset_completes_every_item<A: Media, B: Media>(bench: &mut Bench<A, B>) {
     bench.a.reset(bench.now);
     assert_eq!(bench.a.counters().in_flight(), 0);
     assert_ne!(bench.a.link(), before, "the epoch did not end");
+}
+
+fn the_frames_of_a_run_arrive_one_by_one<A: Media, B: Media>(bench: &mut Bench<A, B>) {
+    let limits = bench.a.limits();
+    for (frames, stride) in
+        [(limits.run, limits.frame - 3), (2, 5)].into_iter().filter(|_| limits.run > 1)
+    {
+        // A header of two bytes, a trailer of one, and a tail that begins in the last frame but one.
+        let body = pattern(frames, (frames - 1) * stride + 2);
+        let (payload, tail) = body.split_at(body.len() - 3);
+        let framing = [&pattern(9, frames * 3)[..], tail].concat();
+        let frame = |(own, share): (&[u8], &[u8])| [&own[..2], share, &own[2..]].concat();
+        let expected: Vec<_> = framing.chunks(3).zip(body.chunks(stride)).map(frame).collect();
+        let run = Run { frames: frames as u16, header: 2, trailer: 1, stride: stride as u16 };
+        let payload = bench.reachable(Shared::from_owner(payload.to_vec()).into());
+        bench.send(TxItem::run(
+            bench.a.tx_memory().copy_of(&framing).expect("TX memory"),
+            run,
+            payload.into(),
+        ));
+        bench.until("the run arrives", |bench| bench.inbox.frames.len() == frames);
+        assert!(
+            bench.inbox.frames.drain(..).map(|frame| frame.to_vec()).eq(expected),
+            "a run changed"
+        );
+    }
 }

@@ -1,24 +1,75 @@
 //! What a media sends.
 
-use twinlane_memory::{Buffer, Gather, Span, View};
+use twinlane_memory::{Buffer, Gather, Span, SpanMut, View};
 
-/// One frame: a header, views of the payload, and a tail.
+use crate::Instant;
+
+/// Where an item goes, and how urgently. A media with one peer and no priorities ignores it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Route {
+    /// The address on the media, such as an IPv4 multicast group.
+    pub destination: u32,
+    /// From 0, the most urgent, to 7.
+    pub priority: u8,
+    /// A media that holds the item gives it up after this.
+    pub deadline: Instant,
+}
+
+/// How one item divides into frames.
+///
+/// The item's framing holds each frame's header and trailer in turn, and then the tail. The
+/// payload and the tail are one run of bytes, of which each frame takes `stride` and the last
+/// what is left.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Run {
+    /// How many frames there are.
+    pub frames: u16,
+    /// The bytes before each frame's share.
+    pub header: u16,
+    /// The bytes after it.
+    pub trailer: u16,
+    /// The share of each frame but the last.
+    pub stride: u16,
+}
+
+/// One frame or a run of them: headers, views of the payload, and a tail.
 #[derive(Debug)]
 pub struct TxItem {
     framing: Buffer,
-    header_len: usize,
     payload: Gather,
+    payload_len: usize,
+    run: Run,
     placed: bool,
+    /// Where it goes.
+    pub route: Route,
 }
 
 impl TxItem {
-    /// An item that arrives whole, through [`Receiver::frame`](crate::Receiver::frame).
+    /// One frame that arrives whole, through [`Receiver::frame`](crate::Receiver::frame).
     ///
     /// `framing` comes from the media's TX memory. Its first `header_len` bytes go before the
     /// payload, and the rest after it.
     #[inline]
     pub fn new(framing: Buffer, header_len: usize, payload: Gather) -> Self {
-        Self { header_len: header_len.min(framing.len()), framing, payload, placed: false }
+        let header = header_len.min(framing.len()).min(u16::MAX.into()) as u16;
+        Self::run(framing, Run { frames: 1, header, trailer: 0, stride: 0 }, payload)
+    }
+
+    /// Frames that arrive one by one. Only for media whose [`Limits::run`](crate::Limits::run)
+    /// allows as many.
+    ///
+    /// # Panics
+    /// If there is no frame, or the framing or the bytes are too short for all.
+    #[inline]
+    pub fn run(framing: Buffer, run: Run, payload: Gather) -> Self {
+        let route = Route { destination: 0, priority: 4, deadline: Instant::NEVER };
+        let item = Self { payload_len: payload.len(), framing, payload, run, placed: false, route };
+        assert!(
+            run.frames > 0 && item.tail_start() <= item.framing.len(),
+            "the framing is too short"
+        );
+        assert!(item.share(item.frames() - 1).start <= item.body_len(), "the payload is too short");
+        item
     }
 
     /// An item whose payload lands where the receiver says, through
@@ -26,13 +77,14 @@ impl TxItem {
     /// [`Limits::placement`](crate::Limits::placement).
     #[inline]
     pub fn placed(header: Buffer, payload: Gather) -> Self {
-        Self { header_len: header.len(), placed: !payload.is_empty(), framing: header, payload }
+        let (placed, header_len) = (!payload.is_empty(), header.len());
+        Self { placed, ..Self::new(header, header_len, payload) }
     }
 
-    /// The bytes before the payload.
+    /// The first frame's header.
     #[inline]
     pub fn header(&self) -> &[u8] {
-        &self.framing[..self.header_len]
+        &self.framing[..self.run.header.into()]
     }
 
     /// The payload.
@@ -41,45 +93,104 @@ impl TxItem {
         &self.payload
     }
 
-    /// The bytes after the payload.
-    #[inline]
-    pub fn tail(&self) -> &[u8] {
-        &self.framing[self.header_len..]
-    }
-
     /// Whether the payload is to be placed.
     #[inline]
     pub fn is_placed(&self) -> bool {
         self.placed
     }
 
-    /// The length of header, payload and tail together.
+    /// How many frames it is.
+    #[inline]
+    pub fn frames(&self) -> usize {
+        self.run.frames.into()
+    }
+
+    /// The length of all frames together, with any placed payload.
     #[inline]
     pub fn size(&self) -> usize {
-        self.framing.len() + self.payload.len()
+        self.framing.len() + self.payload_len
     }
 
-    /// The length of what arrives in RX memory: all but a placed payload.
+    /// The length of one frame, without a placed payload.
     #[inline]
-    pub fn frame_size(&self) -> usize {
-        if self.placed { self.framing.len() } else { self.size() }
+    pub fn frame_size(&self, frame: usize) -> usize {
+        self.framing_stride() + self.share(frame).len()
     }
 
-    /// What arrives in RX memory, in order, with no empty span.
-    pub fn frame_spans(&self) -> impl Iterator<Item = Span<'_>> {
-        let views = if self.placed { &[] } else { self.payload.views() };
-        let spans = [self.header().into()].into_iter().chain(views.iter().map(View::span));
-        spans.chain([self.tail().into()]).filter(|span| !span.is_empty())
+    /// One frame, in order, with no empty span.
+    pub fn frame_spans(&self, frame: usize) -> impl Iterator<Item = Span<'_>> {
+        let (header, trailer) = self.framing_of(frame);
+        let (share, carried) = (self.share(frame), self.carried());
+        let payload = self.payload.spans(share.start.min(carried)..share.end.min(carried));
+        let tail = &self.framing[self.tail_start()..]
+            [share.start.saturating_sub(carried)..share.end.saturating_sub(carried)];
+        [header.into()]
+            .into_iter()
+            .chain(payload)
+            .chain([tail.into(), trailer.into()])
+            .filter(|span| !span.is_empty())
     }
 
-    /// Copies what arrives in RX memory to the start of `destination`.
+    /// Copies one frame to the start of `destination`, and returns its length.
     ///
     /// # Panics
-    /// If that is shorter than [`frame_size`](Self::frame_size).
-    pub fn copy_frame_to(&self, destination: &mut [u8]) {
-        self.frame_spans().fold(0, |offset, span| {
-            span.copy_to(&mut destination[offset..offset + span.len()]);
+    /// If that is too short.
+    #[inline]
+    pub fn copy_frame(&self, frame: usize, destination: &mut [u8]) -> usize {
+        // Most frames are a header, part of one buffer and a trailer, all too short for a call.
+        if let ([View::Shared(bytes)], false) = (self.payload.views(), self.placed)
+            && let share = self.share(frame)
+            && let (header, trailer) = self.framing_of(frame)
+        {
+            let payload = &bytes[share.start.min(bytes.len())..share.end.min(bytes.len())];
+            let tail = &self.framing[self.tail_start()..]
+                [share.start.saturating_sub(bytes.len())..share.end.saturating_sub(bytes.len())];
+            return [header, payload, tail, trailer].into_iter().fold(0, |offset, part| {
+                twinlane_memory::copy_short(&mut destination[offset..offset + part.len()], part);
+                offset + part.len()
+            });
+        }
+        self.frame_spans(frame).fold(0, |offset, span| {
+            SpanMut::from(&mut destination[offset..offset + span.len()]).copy_from(span);
             offset + span.len()
-        });
+        })
+    }
+
+    #[inline]
+    fn framing_stride(&self) -> usize {
+        usize::from(self.run.header) + usize::from(self.run.trailer)
+    }
+
+    #[inline]
+    fn framing_of(&self, frame: usize) -> (&[u8], &[u8]) {
+        self.framing[frame * self.framing_stride()..][..self.framing_stride()]
+            .split_at(self.run.header.into())
+    }
+
+    #[inline]
+    fn tail_start(&self) -> usize {
+        self.frames() * self.framing_stride()
+    }
+
+    /// The payload bytes that are in frames.
+    #[inline]
+    fn carried(&self) -> usize {
+        if self.placed { 0 } else { self.payload_len }
+    }
+
+    #[inline]
+    fn body_len(&self) -> usize {
+        self.carried() + self.framing.len() - self.tail_start()
+    }
+
+    /// A frame's part of the payload and the tail.
+    #[inline]
+    fn share(&self, frame: usize) -> core::ops::Range<usize> {
+        let start = frame * usize::from(self.run.stride);
+        start..if frame + 1 < self.frames() {
+            start + usize::from(self.run.stride)
+        } else {
+            self.body_len()
+        }
     }
 }

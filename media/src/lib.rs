@@ -7,6 +7,8 @@
 //! |---|---|---|
 //! | `tcp` | `tcp` | A TCP connection that sends mapped files with no copy |
 //! | `local` | `local` | A Unix socket that passes mapped files by descriptor |
+//! | `udp` | `udp` | One IPv4 interface, multicast or unicast, with segmentation and receive offload |
+//! | `socketcan` | `socketcan` | A Classic CAN or CAN FD interface of Linux |
 //! | `sim` | `sim` | A cable in virtual time |
 //! | `fault` | `fault` | Adds loss, delay, reordering and cuts to any media |
 //! | `conformance` | `conformance` | The checks that every media must pass |
@@ -26,13 +28,19 @@ mod media;
 mod receive;
 #[cfg(feature = "sim")]
 pub mod sim;
+#[cfg(any(feature = "stream", feature = "udp"))]
+mod socket;
+#[cfg(feature = "socketcan")]
+pub mod socketcan;
 #[cfg(feature = "stream")]
 pub mod stream;
 #[cfg(feature = "tcp")]
 pub mod tcp;
 mod time;
+#[cfg(feature = "udp")]
+pub mod udp;
 
-pub use item::TxItem;
-pub use media::{Counters, Limits, Link, Media};
+pub use item::{Route, Run, TxItem};
+pub use media::{Counters, Filter, FilterError, Limits, Link, Media};
 pub use receive::{Body, InMemory, Receiver};
 pub use time::Instant;

@@ -11,6 +11,8 @@ use crate::{Instant, Receiver, TxItem};
 pub struct Limits {
     /// Bytes that arrive as one frame in RX memory.
     pub frame: usize,
+    /// Frames in one item.
+    pub run: usize,
     /// Bytes in a placed payload, if the media can place any. A media may lower this as it runs,
     /// but still takes what it once allowed.
     pub placement: Option<usize>,
@@ -20,9 +22,27 @@ impl Limits {
     /// Whether `item` is within the limits.
     pub fn allow(&self, item: &TxItem) -> bool {
         let placeable = || self.placement.is_some_and(|most| item.payload().len() <= most);
-        (1..=self.frame).contains(&item.frame_size()) && (!item.is_placed() || placeable())
+        let fits = |frame| (1..=self.frame).contains(&item.frame_size(frame));
+        item.frames() <= self.run
+            && fits(0)
+            && fits(item.frames() - 1)
+            && (!item.is_placed() || placeable())
     }
 }
+
+/// Addresses that a media is to receive: those that equal `id` in the bits of `mask`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Filter {
+    /// A multicast group, or a CAN identifier.
+    pub id: u32,
+    /// All ones for a group.
+    pub mask: u32,
+}
+
+/// A media cannot receive what it was asked to. [`Media::fault`] says why.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("the media cannot receive those addresses")]
+pub struct FilterError;
 
 /// Whether a media can carry frames.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -97,6 +117,15 @@ pub trait Media {
         None
     }
 
+    /// Receives at least these addresses from now on. A media with one peer has no use for them.
+    fn set_filters(
+        &mut self,
+        filters: &mut dyn Iterator<Item = Filter>,
+    ) -> Result<(), FilterError> {
+        let _ = filters;
+        Ok(())
+    }
+
     /// Takes as many items as it has room for, and starts to send them. It owns what it takes;
     /// the rest stays with the caller. While the link is not up it takes none.
     fn submit(&mut self, now: Instant, items: &mut dyn Iterator<Item = TxItem>);
@@ -142,6 +171,10 @@ macro_rules! forward_properties {
 
         fn reaches(&$this, view: &twinlane_memory::View) -> bool {
             $inner.reaches(view)
+        }
+
+        fn set_filters(&mut $this, filters: &mut dyn Iterator<Item = $crate::Filter>) -> Result<(), $crate::FilterError> {
+            $inner.set_filters(filters)
         }
 
         fn link(&$this) -> $crate::Link {

@@ -1,11 +1,19 @@
 //! How a media hands over what arrives.
 
-use twinlane_memory::{Shared, Span, SpanMut};
+use twinlane_memory::{Pool, Shared, Span, SpanMut};
 
 /// Takes what a media receives. Any `FnMut(Shared)` is one that discards placed payloads.
 pub trait Receiver {
     /// A whole frame, in the media's RX memory, to which it returns when dropped.
     fn frame(&mut self, frame: Shared);
+
+    /// A frame that is still in the media's own hands, as a CAN controller's are, with the RX
+    /// memory to copy it to. With none free, it is lost.
+    fn borrowed_frame(&mut self, frame: &[u8], memory: &Pool) {
+        if let Ok(copy) = memory.copy_of(frame) {
+            self.frame(copy.freeze());
+        }
+    }
 
     /// More of a placed payload has arrived.
     ///

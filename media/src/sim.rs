@@ -13,7 +13,7 @@ use crate::{Body, Counters, Instant, Limits, Link, Media, Receiver, TxItem};
 /// How a [`Cable`] behaves, in each direction.
 #[derive(Clone, Copy, Debug)]
 pub struct Config {
-    /// The largest items.
+    /// The largest items. Each is one frame, whatever `run` says.
     pub limits: Limits,
     /// The time from leaving to arriving.
     pub latency: Duration,
@@ -28,7 +28,7 @@ pub struct Config {
 impl Default for Config {
     fn default() -> Self {
         Self {
-            limits: Limits { frame: 65_000, placement: Some(256 << 10) },
+            limits: Limits { frame: 65_000, run: 1, placement: Some(256 << 10) },
             latency: Duration::from_micros(20),
             bits_per_second: 25_000_000_000,
             in_flight: 1 << 20,
@@ -136,7 +136,7 @@ pub struct Sim {
 
 impl Media for Sim {
     fn limits(&self) -> Limits {
-        self.cable.config.limits
+        Limits { run: 1, ..self.cable.config.limits }
     }
 
     fn tx_memory(&self) -> &Pool {
@@ -164,7 +164,7 @@ impl Media for Sim {
             let Some(item) = items.next() else { break };
             let side = &mut self.cable.lock().sides[self.side];
             side.counters.accepted += 1;
-            if !config.limits.allow(&item)
+            if !self.limits().allow(&item)
                 || !item.payload().views().iter().all(|view| self.reaches(view))
             {
                 side.counters.failed += 1;
@@ -228,7 +228,7 @@ impl Flying {
             else {
                 return false;
             };
-            self.item.copy_frame_to(&mut frame);
+            self.item.copy_frame(0, &mut frame);
             receiver.frame(frame.freeze());
             return true;
         }

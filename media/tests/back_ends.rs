@@ -3,9 +3,12 @@
 use std::io::Write;
 use std::time::Duration;
 
+use twinlane_media::conformance::Profile;
 use twinlane_media::fault::{Control, Faulty};
 use twinlane_media::sim::{Cable, Config, Sim};
+use twinlane_media::socketcan::{Format, SocketCan};
 use twinlane_media::stream::{Listener, Stream};
+use twinlane_media::udp::{self, Udp};
 use twinlane_media::{Instant, Limits, Link, Media, TxItem, conformance, local, tcp};
 use twinlane_memory::{Gather, Shared};
 
@@ -38,8 +41,8 @@ fn sim_pair(config: Config) -> (Sim, Sim) {
 
 #[test]
 fn tcp_conforms_in_both_directions() {
-    conformance::check(tcp_pair);
-    conformance::check(|| {
+    conformance::check(Profile::STREAM, tcp_pair);
+    conformance::check(Profile::STREAM, || {
         let (dialled, accepted) = tcp_pair();
         (accepted, dialled)
     });
@@ -49,7 +52,7 @@ fn tcp_conforms_in_both_directions() {
 fn local_conforms() {
     let directory = tempfile::tempdir().unwrap();
     let path = directory.path().join("leg");
-    conformance::check(|| {
+    conformance::check(Profile::STREAM, || {
         let mut dialled = local::connect(&path).unwrap();
         let accepted = accept(&mut dialled, &local::listen(&path).unwrap());
         (dialled, accepted)
@@ -58,14 +61,16 @@ fn local_conforms() {
 
 #[test]
 fn sim_conforms_as_a_stream_and_as_a_nic_with_registered_memory() {
-    conformance::check(|| sim_pair(Config::default()));
-    let limits = Limits { frame: 1472, placement: None };
-    conformance::check(|| sim_pair(Config { limits, own_memory_only: true, ..Config::default() }));
+    conformance::check(Profile::STREAM, || sim_pair(Config::default()));
+    let limits = Limits { frame: 1472, run: 1, placement: None };
+    conformance::check(Profile::STREAM, || {
+        sim_pair(Config { limits, own_memory_only: true, ..Config::default() })
+    });
 }
 
 #[test]
 fn the_fault_wrapper_conforms() {
-    conformance::check(|| {
+    conformance::check(Profile::STREAM, || {
         let (a, b) = tcp_pair();
         (Faulty::new(a, Control::default(), 0), Faulty::new(b, Control::default(), 0))
     });
@@ -153,5 +158,42 @@ fn garbage_closes_an_accepted_stream() {
             stream.fault().unwrap().to_string(),
             "the peer does not speak twinlane's protocol"
         );
+    }
+}
+
+#[test]
+fn udp_conforms_with_and_without_offload_and_between_unequal_frame_sizes() {
+    for (offload, frames) in
+        [(true, [1432; 2]), (false, [1432; 2]), (true, [9000, 508]), (true, [100, 1432])]
+    {
+        conformance::check(Profile::DATAGRAM, || {
+            let any = udp::Config::unicast("127.0.0.1:0".parse().unwrap(), None);
+            let [mut a, b] =
+                frames.map(|frame| Udp::open(udp::Config { frame, offload, ..any }).unwrap());
+            a.set_peer(b.address().unwrap());
+            (a, b)
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs vcan0, as in the guest of .ci/run-in-guest"]
+fn socketcan_conforms_and_filters() {
+    for format in [Format::Classic, Format::Fd] {
+        let open = || SocketCan::open("vcan0", format).expect("there must be an interface vcan0");
+        conformance::check(Profile::CAN, || (open(), open()));
+
+        let (mut a, mut b, mut ids) = (open(), open(), Vec::new());
+        b.set_filters(&mut [twinlane_media::Filter { id: 0x100, mask: 0xf00 }].into_iter())
+            .unwrap();
+        let memory = a.tx_memory().clone();
+        let item =
+            |id: u32| TxItem::new(memory.copy_of(&id.to_le_bytes()).unwrap(), 4, Gather::new());
+        a.submit(Instant::now(), &mut [0x200, 0x1000_0142].map(item).into_iter());
+        wait_for(|| {
+            b.poll(Instant::now(), &mut |frame: Shared| ids.push(frame.to_vec()));
+            (!ids.is_empty()).then_some(())
+        });
+        assert_eq!(ids, [[0x42, 1, 0, 0x10]]);
     }
 }

@@ -32,6 +32,15 @@ impl Arena {
         self.used.get()
     }
 
+    /// Frees everything, and lends all the space to an allocator of another kind.
+    pub fn lend<T>(&mut self, borrower: impl FnOnce(&mut [core::mem::MaybeUninit<u8>]) -> T) -> T {
+        self.used.set(self.capacity);
+        // SAFETY: `&mut self` ends every allocation, and all the space now counts as used.
+        borrower(unsafe {
+            NonNull::slice_from_raw_parts(self.start.cast(), self.capacity).as_mut()
+        })
+    }
+
     /// Frees everything.
     pub fn reset(&mut self) {
         // SAFETY: `&mut self` ends every allocation. Typed values leave padding uninitialised,

@@ -57,6 +57,20 @@ impl Buffer {
         self.start
     }
 
+    /// The length, without borrowing bytes that a list may have left uninitialised.
+    #[inline]
+    pub(crate) fn len_only(&self) -> usize {
+        self.len
+    }
+
+    /// Lengthens the buffer to all of its block.
+    #[inline]
+    pub(crate) fn whole_block(mut self) -> Self {
+        // SAFETY: the buffer keeps its owner alive, and starts where the block does.
+        self.len = unsafe { self.owner.as_ref() }.capacity;
+        self
+    }
+
     /// Shortens the buffer to `len`, if it is longer.
     #[inline]
     pub fn truncate(&mut self, len: usize) {
@@ -145,6 +159,14 @@ impl Shared {
             add_reference(&owner.others);
         }
         Self { start: NonNull::from(part).cast(), len: part.len(), owner: self.owner }
+    }
+
+    /// As [`slice`](Self::slice), in place of this reference.
+    #[inline]
+    pub fn into_slice(mut self, range: Range<usize>) -> Self {
+        let part = &self[range];
+        (self.start, self.len) = (NonNull::from(part).cast(), part.len());
+        self
     }
 
     /// The size of the pool block that this reference keeps in use; zero for other memory.

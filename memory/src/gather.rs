@@ -29,6 +29,16 @@ impl View {
         }
     }
 
+    /// The bytes, unless they can change.
+    #[inline]
+    pub fn as_bytes(&self) -> Option<&[u8]> {
+        match self {
+            Self::Shared(bytes) => Some(bytes),
+            #[cfg(feature = "std")]
+            Self::Live(_) => None,
+        }
+    }
+
     /// Part of the view.
     ///
     /// # Panics

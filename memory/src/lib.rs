@@ -32,12 +32,14 @@ mod arena;
 mod buffer;
 mod gather;
 mod layout;
+mod list;
 #[cfg(feature = "std")]
 mod mapping;
 #[cfg(feature = "std")]
 mod pages;
 mod pool;
 mod region;
+mod scattered;
 mod span;
 
 pub use allocator_api2::alloc::Allocator;
@@ -45,10 +47,12 @@ pub use arena::Arena;
 pub use buffer::{Buffer, Shared};
 pub use gather::{Gather, MAX_VIEWS, View};
 pub use layout::{PoolLayout, SizeClass};
+pub use list::List;
 #[cfg(feature = "std")]
 pub use mapping::{Access, LiveView, Mapping, Word};
 #[cfg(feature = "std")]
 pub use pages::HUGE_PAGE;
 pub use pool::{LayoutError, OutOfMemory, Pool, PoolMonitor, Statistics};
 pub use region::Region;
-pub use span::{Span, SpanMut};
+pub use scattered::Scattered;
+pub use span::{Span, SpanMut, copy_short};

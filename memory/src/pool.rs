@@ -56,6 +56,8 @@ pub struct Statistics {
     pub capacity: usize,
     /// Blocks handed out and not yet freed.
     pub in_use: usize,
+    /// The size of all blocks.
+    pub bytes: usize,
     /// The size of those blocks.
     pub bytes_in_use: usize,
     /// The most blocks that each class has had in use, added up.
@@ -114,6 +116,13 @@ impl Pool {
     pub fn new(layout: PoolLayout<'_>, region: Region) -> Result<Self, LayoutError> {
         check(layout, &region)?;
         Self::with_ledger(layout, region, Region::heap(layout.ledger_bytes()))
+    }
+
+    /// A pool in [pages](Region::pages) of its own, which take up memory only once they are used.
+    #[cfg(feature = "std")]
+    pub fn in_pages(classes: &[crate::SizeClass]) -> std::io::Result<Self> {
+        let layout = PoolLayout::new(classes);
+        Self::new(layout, Region::pages(layout.region_bytes())?).map_err(std::io::Error::other)
     }
 
     /// A pool over `region`, with its bookkeeping in `ledger`. Needs no heap.
@@ -207,6 +216,7 @@ impl Pool {
             let in_use = class.in_use.load(Relaxed).min(class.blocks.len());
             total.capacity += class.blocks.len();
             total.in_use += in_use;
+            total.bytes += class.blocks.len() * class.size;
             total.bytes_in_use += in_use * class.size;
             total.peak += class.peak.load(Relaxed);
         }

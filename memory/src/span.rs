@@ -218,3 +218,26 @@ impl<'a> From<&'a mut [u8]> for SpanMut<'a> {
         unsafe { Self::from_raw(bytes.as_mut_ptr(), bytes.len()) }
     }
 }
+
+/// As `copy_from_slice`, but with no call for up to 16 bytes, such as the parts of a CAN frame.
+///
+/// # Panics
+/// If the lengths differ.
+#[inline(always)]
+pub fn copy_short(to: &mut [u8], from: &[u8]) {
+    #[inline(always)]
+    fn both_ends<const N: usize>(to: &mut [u8], from: &[u8]) {
+        let last = from.len() - N;
+        to[..N].copy_from_slice(&from[..N]);
+        to[last..last + N].copy_from_slice(&from[last..]);
+    }
+    assert!(to.len() == from.len(), "the slices differ in length");
+    match from.len() {
+        0 => {}
+        1 => to[0] = from[0],
+        2..4 => both_ends::<2>(to, from),
+        4..8 => both_ends::<4>(to, from),
+        8..=16 => both_ends::<8>(to, from),
+        _ => to.copy_from_slice(from),
+    }
+}

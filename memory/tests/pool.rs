@@ -38,6 +38,7 @@ fn every_kind_of_region_yields_all_of_its_blocks() {
         let full = Statistics {
             capacity: 12,
             in_use: 12,
+            bytes: 4608,
             bytes_in_use: 8 * 64 + 4 * 1024,
             peak: 12,
             failures: 1,
@@ -169,4 +170,46 @@ fn collections_live_in_pools_and_arenas() {
     assert_eq!(arena.used(), 0);
     drop(arena);
     assert_eq!(pool.statistics().in_use, 0);
+}
+
+#[test]
+fn a_list_agrees_with_a_vec_and_drops_what_it_holds() {
+    let (pool, token, mut random) = (pool(), Arc::new(()), fastrand::Rng::with_seed(8));
+    let (mut list, mut model, mut refused) = (List::new(), Vec::new(), 0);
+    for value in 0..5000u16 {
+        let place = random.usize(..=model.len());
+        match random.u8(..100) {
+            0..70 if list.insert(&pool, place, (value, token.clone())).is_ok() => {
+                model.insert(place, value)
+            }
+            0..70 => refused += 1,
+            70..99 => assert_eq!(
+                list.remove(place).map(|held| held.0),
+                (place < model.len()).then(|| model.remove(place))
+            ),
+            _ => (list.retain(|held| held.0 % 2 == 0), model.retain(|held| held % 2 == 0)).0,
+        }
+        assert!(
+            list.iter().map(|held| &held.0).eq(&model)
+                && Arc::strong_count(&token) == model.len() + 1
+        );
+    }
+    drop(list);
+    assert!(refused > 0 && Arc::strong_count(&token) == 1 && pool.statistics().in_use == 0);
+}
+
+#[test]
+fn scattered_fragments_read_lazily_flatten_on_request_and_each_go_home() {
+    let [first, second, state] = [pool(), pool(), pool()];
+    let mut payload = Scattered::default();
+    for (home, bytes) in [(&first, &b"twin"[..]), (&second, b""), (&second, b"lane")] {
+        payload.push(&state, home.copy_of(bytes).unwrap().freeze()).unwrap();
+    }
+    let (mut middle, in_use) =
+        ([0; 9], || [&first, &second, &state].map(|pool| pool.statistics().in_use));
+    assert_eq!(
+        (payload.read_at(3, &mut middle), &middle[..5], payload.contiguous(), in_use()),
+        (5, &b"nlane"[..], None, [1, 1, 1])
+    );
+    assert_eq!((payload.flatten(&state, 16).unwrap(), in_use()), (&b"twinlane"[..], [0, 0, 1]));
 }

@@ -3,26 +3,36 @@
 //! A lizard cuts transfers into TX items, and turns the frames of any number of legs back into
 //! transfers. The first half is this module's trait, so that one transport serves every lizard.
 
+pub mod cyphal;
 pub mod flow;
 
 use twinlane_media::{Limits, TxItem};
-use twinlane_memory::{Gather, OutOfMemory, Pool};
+use twinlane_memory::{Buffer, Gather};
 
 /// The sending half of a protocol.
 pub trait Lizard {
     /// What a transfer's headers are made from.
     type Metadata: Clone;
 
-    /// Cuts the item that starts `offset` bytes into `payload`. Its header and tail come from
-    /// `memory`, and its payload is views.
+    /// The bytes of header and tail in the item that starts `offset` bytes into a payload of `len`.
+    fn framing_size(
+        &self,
+        metadata: &Self::Metadata,
+        len: usize,
+        offset: usize,
+        limits: &Limits,
+    ) -> usize;
+
+    /// Cuts that item, with `framing` of that size from the media's TX memory, and views of
+    /// `payload`, which the last item may take. Fails if the transfer does not fit the limits.
     fn cut(
         &self,
         metadata: &Self::Metadata,
-        payload: &Gather,
+        payload: &mut Gather,
         offset: usize,
         limits: &Limits,
-        memory: &Pool,
-    ) -> Result<Cut, CutError>;
+        framing: Buffer,
+    ) -> Option<Cut>;
 }
 
 /// One item of a transfer.
@@ -32,15 +42,4 @@ pub struct Cut {
     pub item: TxItem,
     /// Where the next one starts, unless this was the last.
     pub next: Option<usize>,
-}
-
-/// No item could be cut.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum CutError {
-    /// It may work once other items have completed.
-    #[error(transparent)]
-    Memory(#[from] OutOfMemory),
-    /// The transfer cannot be divided, and does not fit in a frame.
-    #[error("the transfer does not fit the media's frames")]
-    TooLarge,
 }

@@ -16,14 +16,19 @@ pub trait Borrowed {
 }
 
 /// Fragments, read one after another.
-impl<const N: usize> Borrowed for [&[u8]; N] {
+impl Borrowed for &[&[u8]] {
+    #[inline]
     fn size(&self) -> usize {
         self.iter().map(|fragment| fragment.len()).sum()
     }
 
+    #[inline]
     fn copy_to(&self, destination: &mut [u8]) -> bool {
         self.iter().fold(0, |offset, fragment| {
-            destination[offset..offset + fragment.len()].copy_from_slice(fragment);
+            twinlane_memory::copy_short(
+                &mut destination[offset..offset + fragment.len()],
+                fragment,
+            );
             offset + fragment.len()
         });
         true
@@ -65,6 +70,7 @@ pub enum Delivery {
 
 /// Queues a transfer on each leg whose entry in `deliveries` is [`Delivery::Wanted`], and leaves
 /// the outcome there. It fails only if no leg took the transfer.
+#[inline]
 pub fn fan_out<M: Media, L: Lizard, const QUEUE: usize>(
     legs: &mut [impl AsMut<Leg<M, L, QUEUE>>],
     deliveries: &mut [Delivery],
@@ -76,12 +82,12 @@ pub fn fan_out<M: Media, L: Lizard, const QUEUE: usize>(
     let source = match payload {
         Payload::Borrowed(source) => source,
         Payload::Views(views) => {
-            group.share(views);
+            group.share(views.clone());
             views
         }
     };
     if source.size() == 0 {
-        group.share(&Gather::new());
+        group.share(Gather::new());
     }
     let mut refusal = Refusal::Memory(OutOfMemory { wanted: source.size() });
     // Media that reach only their own memory give theirs first, as the others can share it. Among
@@ -98,7 +104,7 @@ pub fn fan_out<M: Media, L: Lizard, const QUEUE: usize>(
                 refusal = Refusal::Changed;
                 group.settle(|_| Some(Err(refusal)));
             }
-            group.share(&copy.into());
+            group.share(copy.into());
         }
     }
     group.settle(|_| Some(Err(refusal)));
@@ -141,14 +147,22 @@ impl<T, D> Group<'_, T, D> {
 
     /// Queues `views` wherever they can be reached.
     #[inline]
-    fn share<M: Media, L: Lizard<Metadata = D>, const QUEUE: usize>(&mut self, views: &Gather)
+    fn share<M: Media, L: Lizard<Metadata = D>, const QUEUE: usize>(&mut self, mut views: Gather)
     where
         T: AsMut<Leg<M, L, QUEUE>>,
     {
-        let transfer = self.transfer;
+        let (transfer, mut waiting) =
+            (self.transfer, self.deliveries.iter().filter(|leg| **leg == Delivery::Wanted).count());
         self.settle(|leg| {
+            waiting -= 1;
             let reached = views.views().iter().all(|view| leg.media().reaches(view));
-            reached.then(|| leg.push(transfer, views.clone()))
+            // The last leg needs no reference of its own.
+            reached.then(|| {
+                leg.push(
+                    transfer,
+                    if waiting == 0 { core::mem::take(&mut views) } else { views.clone() },
+                )
+            })
         });
     }
 

@@ -1,11 +1,11 @@
 //! One media, one lizard, and the queue between them.
 
 use twinlane_media::{Instant, Link, Media, Receiver};
-use twinlane_memory::Gather;
+use twinlane_memory::{Buffer, Gather, Pool};
 
 use super::queue::Queue;
 use super::{Priority, Refusal, Transfer};
-use crate::lizard::{CutError, Lizard};
+use crate::lizard::{Cut, Lizard};
 
 /// What became of the transfers given to a leg.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -28,8 +28,12 @@ pub struct LegCounters {
 struct Queued<T> {
     metadata: T,
     payload: Gather,
+    /// For the next item.
+    framing: Option<Buffer>,
     deadline: Instant,
+    priority: Priority,
     offset: usize,
+    pinned: usize,
 }
 
 /// One path to one peer, with room for `QUEUE` transfers.
@@ -40,6 +44,8 @@ struct Queued<T> {
 pub struct Leg<M, L: Lizard, const QUEUE: usize> {
     media: M,
     lizard: L,
+    /// The media's TX memory, which is needed while the media is busy taking items.
+    memory: Pool,
     queue: Queue<Queued<L::Metadata>, QUEUE>,
     link: Link,
     quota: usize,
@@ -50,10 +56,11 @@ pub struct Leg<M, L: Lizard, const QUEUE: usize> {
 impl<M: Media, L: Lizard, const QUEUE: usize> Leg<M, L, QUEUE> {
     /// A leg that takes no more transfers once its queue keeps `quota` bytes of pools in use.
     pub fn new(media: M, lizard: L, quota: usize) -> Self {
-        let link = media.link();
+        let (link, memory) = (media.link(), media.tx_memory().clone());
         Self {
             media,
             lizard,
+            memory,
             queue: Queue::new(),
             link,
             quota,
@@ -65,6 +72,21 @@ impl<M: Media, L: Lizard, const QUEUE: usize> Leg<M, L, QUEUE> {
     /// The media.
     pub fn media(&self) -> &M {
         &self.media
+    }
+
+    /// The media, to change its settings.
+    pub fn media_mut(&mut self) -> &mut M {
+        &mut self.media
+    }
+
+    /// The media, with whatever is queued dropped.
+    pub fn into_media(self) -> M {
+        self.media
+    }
+
+    /// The lizard.
+    pub fn lizard(&self) -> &L {
+        &self.lizard
     }
 
     /// The state of the link, as of the last call that could change it.
@@ -97,55 +119,67 @@ impl<M: Media, L: Lizard, const QUEUE: usize> Leg<M, L, QUEUE> {
         }
     }
 
-    /// Queues a transfer whose views the media can reach.
+    /// Queues a transfer whose views the media can reach. It takes its first item's framing now,
+    /// so that a transfer is never queued that the TX memory could not start.
     #[inline]
     pub(super) fn push(
         &mut self,
         transfer: &Transfer<L::Metadata>,
         payload: Gather,
     ) -> Result<(), Refusal> {
-        let pinned = payload.pinned();
-        let queued = Queued {
-            metadata: transfer.metadata.clone(),
-            payload,
-            deadline: transfer.deadline,
-            offset: 0,
-        };
-        self.queue.push(transfer.priority, queued).map_err(|_| Refusal::Full)?;
+        let Transfer { metadata, priority, deadline } = transfer.clone();
+        let size = self.lizard.framing_size(&metadata, payload.len(), 0, &self.media.limits());
+        let (framing, pinned) = (Some(self.memory.buffer(size)?), payload.pinned() + size);
+        let queued = Queued { metadata, payload, framing, deadline, priority, offset: 0, pinned };
+        self.queue.push(priority, queued).map_err(|_| Refusal::Full)?;
         self.pinned += pinned;
         Ok(())
     }
 
     /// Gives the media as many items as it takes, the most urgent first.
+    #[inline]
     pub fn flush(&mut self, now: Instant) {
         self.follow_link();
         if self.queue.len() == 0 {
             return;
         }
-        let (limits, memory) = (self.media.limits(), self.media.tx_memory().clone());
+        let limits = self.media.limits();
         let mut items = core::iter::from_fn(|| {
             loop {
                 let front = self.queue.front()?;
-                let cut = (now <= front.deadline).then(|| {
-                    self.lizard.cut(&front.metadata, &front.payload, front.offset, &limits, &memory)
-                });
-                let (counter, item) = match cut {
-                    Some(Ok(cut)) => match cut.next {
-                        Some(offset) => {
-                            front.offset = offset;
-                            return Some(cut.item);
-                        }
-                        None => (&mut self.counters.sent, Some(cut.item)),
-                    },
-                    Some(Err(CutError::Memory(_))) => return None,
-                    Some(Err(CutError::TooLarge)) => (&mut self.counters.failed, None),
-                    None => (&mut self.counters.expired, None),
+                let (cut, dropped) = if now <= front.deadline {
+                    let size = self.lizard.framing_size(
+                        &front.metadata,
+                        front.payload.len(),
+                        front.offset,
+                        &limits,
+                    );
+                    let reserved = front.framing.take().filter(|framing| framing.len() == size);
+                    // With no memory, the rest waits for an item to complete.
+                    let framing = reserved.or_else(|| self.memory.buffer(size).ok())?;
+                    let cut = self.lizard.cut(
+                        &front.metadata,
+                        &mut front.payload,
+                        front.offset,
+                        &limits,
+                        framing,
+                    );
+                    (cut, &mut self.counters.failed)
+                } else {
+                    (None, &mut self.counters.expired)
                 };
-                *counter += 1;
-                self.pinned -= front.payload.pinned();
-                self.queue.remove_front();
-                if item.is_some() {
-                    return item;
+                let (priority, deadline) = (front.priority as u8, front.deadline);
+                match &cut {
+                    Some(Cut { next: Some(offset), .. }) => front.offset = *offset,
+                    _ => {
+                        *if cut.is_some() { &mut self.counters.sent } else { dropped } += 1;
+                        self.pinned -= front.pinned;
+                        self.queue.remove_front();
+                    }
+                }
+                if let Some(Cut { mut item, .. }) = cut {
+                    (item.route.priority, item.route.deadline) = (priority, deadline);
+                    return Some(item);
                 }
             }
         });
@@ -187,7 +221,7 @@ impl<M: Media, L: Lizard, const QUEUE: usize> Leg<M, L, QUEUE> {
         let before = self.queue.len();
         self.queue.retain(|queued| {
             let unwanted = unwanted(queued);
-            self.pinned -= if unwanted { queued.payload.pinned() } else { 0 };
+            self.pinned -= if unwanted { queued.pinned } else { 0 };
             !unwanted
         });
         (before - self.queue.len()) as u64

@@ -32,6 +32,14 @@ pub enum Priority {
     Optional,
 }
 
+impl Priority {
+    /// The priority whose level is the low three bits of `level`.
+    pub const fn from_level(level: u8) -> Self {
+        use Priority::*;
+        [Exceptional, Immediate, Fast, High, Nominal, Low, Slow, Optional][level as usize & 7]
+    }
+}
+
 /// All of a transfer but its payload.
 #[derive(Clone, Copy, Debug)]
 pub struct Transfer<T> {
@@ -52,7 +60,7 @@ pub enum Refusal {
     /// Its queue has used up its quota.
     #[error("its queue is full")]
     Full,
-    /// There was no TX memory for the copy that it needed.
+    /// Its TX memory had no room for a header, or for the copy that it needed.
     #[error(transparent)]
     Memory(#[from] OutOfMemory),
     /// The borrowed payload changed while it was being copied.

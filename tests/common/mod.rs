@@ -2,6 +2,7 @@
 #![allow(dead_code)]
 
 pub mod command;
+pub mod wire;
 
 use std::ops::{Deref, Range};
 use std::time::{Duration, Instant};

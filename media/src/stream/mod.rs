@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 use socket2::Socket;
-use twinlane_memory::{Pool, PoolLayout, PoolMonitor, Region, SizeClass, View};
+use twinlane_memory::{Pool, PoolMonitor, SizeClass, View};
 
 pub use self::burst::LIMITS;
 pub(crate) use self::dial::Dialer;
@@ -26,12 +26,12 @@ use self::outbound::Outbound;
 use crate::{Counters, Instant, Limits, Link, Media, Receiver, TxItem};
 
 /// Pages are touched only as blocks are first used, so a leg that keeps up costs very little.
-const MEMORY: PoolLayout = PoolLayout::new(&[
+const MEMORY: &[SizeClass] = &[
     SizeClass { size: 64, count: 1024 },
     SizeClass { size: 4096 + 128, count: 256 },
     SizeClass { size: 32 << 10, count: 32 },
     SizeClass { size: burst::MAX_FRAMES_SIZE, count: 8 },
-]);
+];
 
 /// How soon to look again when the RX memory is all in use.
 const MEMORY_RETRY: Duration = Duration::from_millis(1);
@@ -92,8 +92,7 @@ struct Connection {
 
 impl Stream {
     pub(crate) fn new(flavour: Flavour, dialer: Option<Dialer>) -> io::Result<Self> {
-        let pool =
-            || Pool::new(MEMORY, Region::pages(MEMORY.region_bytes())?).map_err(io::Error::other);
+        let pool = || Pool::in_pages(MEMORY);
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let (tx, rx, counters) = (pool()?, pool()?, Counters::default());
         Ok(Self {

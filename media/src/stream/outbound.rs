@@ -130,7 +130,7 @@ impl Outbound {
                 counters.failed += 1;
                 continue;
             }
-            let frames_size = self.head.frames_size + LENGTH_SIZE + item.frame_size();
+            let frames_size = self.head.frames_size + LENGTH_SIZE + item.frame_size(0);
             if frames_size > MAX_FRAMES_SIZE {
                 self.carried = Some(item);
                 break;
@@ -141,7 +141,7 @@ impl Outbound {
                 self.head.file_offset =
                     placed_file(&item).filter(|_| self.passes_files).map(|(_, offset)| offset);
             }
-            self.items.push(((item.frame_size() as u32).to_le_bytes(), item));
+            self.items.push(((item.frame_size(0) as u32).to_le_bytes(), item));
         }
         !self.items.is_empty()
     }
@@ -160,7 +160,7 @@ impl Outbound {
             let placed =
                 if last.is_placed() && file.is_none() { last.payload().views() } else { &[] };
             let frames = self.items.iter().flat_map(|(length, item)| {
-                std::iter::once(Span::from(&length[..])).chain(item.frame_spans())
+                std::iter::once(Span::from(&length[..])).chain(item.frame_spans(0))
             });
             let all =
                 std::iter::once(head[..].into()).chain(frames).chain(placed.iter().map(View::span));

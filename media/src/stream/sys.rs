@@ -5,30 +5,18 @@ use std::io;
 use std::mem::{self, size_of};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
-use libc::{c_int, cmsghdr, iovec, msghdr};
+use libc::{c_int, cmsghdr, msghdr};
 use socket2::Socket;
 use twinlane_memory::{Span, SpanMut};
 
-const _: () =
-    assert!(size_of::<Span>() == size_of::<iovec>() && size_of::<SpanMut>() == size_of::<iovec>());
+pub use crate::socket::blocked;
+use crate::socket::{outcome, set_option};
 
 /// A control message with room for descriptors up to its alignment.
 #[repr(C)]
 struct Rights {
     header: cmsghdr,
     files: [RawFd; size_of::<usize>() / size_of::<RawFd>()],
-}
-
-/// `None` stands for a call that would block.
-fn outcome(result: isize) -> io::Result<Option<usize>> {
-    usize::try_from(result).map(Some).or_else(|_| blocked(io::Error::last_os_error()))
-}
-
-pub fn blocked<T>(error: io::Error) -> io::Result<Option<T>> {
-    match error.kind() {
-        io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted => Ok(None),
-        _ => Err(error),
-    }
 }
 
 /// Sends `spans`, and `file` with their first byte.
@@ -101,16 +89,5 @@ pub fn discard(socket: &Socket, len: usize) -> io::Result<Option<usize>> {
 
 /// Keeps the socket from polling as readable before it holds `bytes`.
 pub fn set_low_water(socket: &Socket, bytes: usize) -> io::Result<()> {
-    let (value, size) = (bytes as c_int, size_of::<c_int>() as libc::socklen_t);
-    // SAFETY: the option is an `int`.
-    let result = unsafe {
-        libc::setsockopt(
-            socket.as_raw_fd(),
-            libc::SOL_SOCKET,
-            libc::SO_RCVLOWAT,
-            (&raw const value).cast(),
-            size,
-        )
-    };
-    outcome(result as isize).map(drop)
+    set_option(socket, libc::SOL_SOCKET, libc::SO_RCVLOWAT, bytes as c_int)
 }

@@ -1,6 +1,7 @@
 //! The `twinlane` command: a thin user of the library.
 
 mod bench;
+mod cyphal;
 mod demo;
 mod list;
 mod monitor;
@@ -18,7 +19,7 @@ use std::process::ExitCode;
 use clap::Parser;
 use twinlane::replicate;
 
-/// Mirrors MXL flows between hosts over several network interfaces at once, so that pulling a
+/// Moves MXL flows and Cyphal messages over several network interfaces at once, so that pulling a
 /// cable loses nothing.
 #[derive(Parser)]
 #[command(
@@ -40,6 +41,12 @@ enum Command {
     Flows(list::Flows),
     /// List the interfaces that legs can use
     Interfaces(list::Interfaces),
+    /// Publish Cyphal messages
+    Pub(cyphal::Pub),
+    /// Print the Cyphal messages of some subjects
+    Sub(cyphal::Sub),
+    /// Call a Cyphal service, and print the response
+    Call(cyphal::Call),
     /// Time twinlane beside a plain copying TCP loop
     Bench(bench::Bench),
 }
@@ -54,6 +61,9 @@ fn main() -> ExitCode {
         Command::Read(read) => read.run(),
         Command::Flows(flows) => flows.run(),
         Command::Interfaces(interfaces) => interfaces.run(),
+        Command::Pub(publish) => publish.run(),
+        Command::Sub(subscribe) => subscribe.run(),
+        Command::Call(call) => call.run(),
         Command::Bench(bench) => bench.run(),
     });
     let Err(error) = result else { return ExitCode::SUCCESS };

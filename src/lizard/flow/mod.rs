@@ -11,14 +11,14 @@ mod samples;
 mod shape;
 
 use twinlane_media::{Limits, TxItem};
-use twinlane_memory::{Gather, Pool};
+use twinlane_memory::{Buffer, Gather};
 
 pub use self::grains::{Assembly, GrainMerge, GrainStore};
 pub use self::offers::{Next, Offers, Position};
 pub use self::record::*;
 pub use self::samples::{SampleMerge, SampleStore};
 pub use self::shape::GrainShape;
-use super::{Cut, CutError, Lizard};
+use super::{Cut, Lizard};
 
 /// A payload up to this size is cheaper to copy than to send as a view and confirm.
 pub const SMALL_PAYLOAD: usize = 32 << 10;
@@ -54,24 +54,29 @@ impl From<Record> for Outgoing {
 impl Lizard for FlowLizard {
     type Metadata = Outgoing;
 
+    fn framing_size(&self, outgoing: &Outgoing, _: usize, _: usize, _: &Limits) -> usize {
+        outgoing.record.size()
+    }
+
     fn cut(
         &self,
         outgoing: &Outgoing,
-        payload: &Gather,
+        payload: &mut Gather,
         offset: usize,
         limits: &Limits,
-        memory: &Pool,
-    ) -> Result<Cut, CutError> {
-        let header_size = outgoing.record.size();
-        let room = limits.frame.checked_sub(header_size).ok_or(CutError::TooLarge)?;
-        let mut header = memory.buffer(header_size)?;
-
+        mut header: Buffer,
+    ) -> Option<Cut> {
+        let header_size = header.len();
+        let room = limits.frame.checked_sub(header_size)?;
         let Record::Slices(slices) = outgoing.record else {
             if payload.len() > room {
-                return Err(CutError::TooLarge);
+                return None;
             }
             outgoing.record.encode(&mut header);
-            return Ok(Cut { item: TxItem::new(header, header_size, payload.clone()), next: None });
+            return Some(Cut {
+                item: TxItem::new(header, header_size, core::mem::take(payload)),
+                next: None,
+            });
         };
 
         let (at, plane_end) = match outgoing.second_plane {
@@ -85,7 +90,7 @@ impl Lizard for FlowLizard {
         let placement = limits.placement.filter(|_| payload.len() > SMALL_PAYLOAD);
         let end = plane_end.min(offset + placement.unwrap_or(room));
         if end == offset {
-            return Err(CutError::TooLarge);
+            return None;
         }
         Record::Slices(Slices { offset: at, ..slices }).encode(&mut header);
         let views = payload.slice(offset..end);
@@ -93,6 +98,6 @@ impl Lizard for FlowLizard {
             Some(_) => TxItem::placed(header, views),
             None => TxItem::new(header, header_size, views),
         };
-        Ok(Cut { item, next: (end < payload.len()).then_some(end) })
+        Some(Cut { item, next: (end < payload.len()).then_some(end) })
     }
 }

@@ -1,0 +1,275 @@
+//! UDP on one IPv4 interface: to multicast groups, or to one peer.
+//!
+//! Runs of frames leave in one call (`UDP_SEGMENT`) and arrive in one (`UDP_GRO`). Where the
+//! kernel or the driver cannot do that, each frame takes a call of its own.
+
+mod inbound;
+mod outbound;
+mod sys;
+
+use std::error::Error;
+use std::io;
+use std::net::{Ipv4Addr, SocketAddrV4};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::event::epoll::{self, EventData, EventFlags};
+use socket2::{Domain, Socket, Type};
+use twinlane_memory::{Pool, PoolMonitor, SizeClass, View};
+
+use self::inbound::Inbound;
+use self::outbound::Outbound;
+use crate::{Counters, Filter, FilterError, Instant, Limits, Link, Media, Receiver, TxItem};
+
+/// The most bytes in a datagram, or in a run of them.
+const MAX_BYTES: usize = 65_507;
+/// The most datagrams in a run, on every kernel that has them.
+const MAX_SEGMENTS: usize = 64;
+
+/// Whom a [`Udp`] talks to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// Each item goes to the group in its route, on this port, and filters are groups to join.
+    Multicast(u16),
+    /// Every item goes to one peer, and all that comes to one port is received.
+    Unicast {
+        /// The port to receive on; 0 chooses a free one.
+        port: u16,
+        /// The peer, if anything is to be sent.
+        peer: Option<SocketAddrV4>,
+    },
+}
+
+/// The settings of a [`Udp`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Config {
+    /// The address of the local interface.
+    pub interface: Ipv4Addr,
+    /// Whom it talks to.
+    pub mode: Mode,
+    /// The most bytes in a datagram that it sends. It receives any size.
+    pub frame: usize,
+    /// The time to live.
+    pub ttl: u8,
+    /// The DSCP of each priority, from the most urgent.
+    pub dscp: [u8; 8],
+    /// Whether to use segmentation and receive offload where there are any.
+    pub offload: bool,
+}
+
+impl Config {
+    /// Cyphal/UDP on the interface with this address: port 9382, datagrams of 1432 bytes, a time
+    /// to live of 16, and DSCP 0.
+    pub const fn multicast(interface: Ipv4Addr) -> Self {
+        Self {
+            interface,
+            mode: Mode::Multicast(9382),
+            frame: 1432,
+            ttl: 16,
+            dscp: [0; 8],
+            offload: true,
+        }
+    }
+
+    /// The same, but between `local` and `peer`.
+    pub const fn unicast(local: SocketAddrV4, peer: Option<SocketAddrV4>) -> Self {
+        Self { mode: Mode::Unicast { port: local.port(), peer }, ..Self::multicast(*local.ip()) }
+    }
+}
+
+/// One interface as a [`Media`]. Its link is always up: a frame that cannot leave just fails.
+#[derive(Debug)]
+pub struct Udp {
+    config: Config,
+    epoll: OwnedFd,
+    /// Sends, and for unicast also receives.
+    socket: Socket,
+    /// One socket for each group, since Linux lets one join only twenty.
+    groups: Vec<(u32, Socket)>,
+    inbound: Inbound,
+    outbound: Outbound,
+    wants_to_write: bool,
+    tx: Pool,
+    epoch: u32,
+    counters: Counters,
+    fault: Option<io::Error>,
+}
+
+impl Udp {
+    /// Opens the interface.
+    pub fn open(config: Config) -> io::Result<Self> {
+        if !(1..=MAX_BYTES).contains(&config.frame) || config.dscp.iter().any(|dscp| *dscp > 63) {
+            return Err(io::Error::new(
+                io::ErrorKind::InvalidInput,
+                "a datagram is 1 to 65507 bytes, and a DSCP 0 to 63",
+            ));
+        }
+        let socket = new_socket(&config)?;
+        let port = if let Mode::Unicast { port, .. } = config.mode { port } else { 0 };
+        socket.bind(&SocketAddrV4::new(config.interface, port).into())?;
+        socket.set_multicast_if_v4(&config.interface)?;
+        socket.set_multicast_ttl_v4(config.ttl.into())?;
+        socket.set_ttl_v4(config.ttl.into())?;
+        // A datagram that is too large for the path must fail, not be fragmented.
+        sys::set_option(&socket, libc::IPPROTO_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_DO)?;
+        let offload =
+            config.offload && sys::set_option(&socket, libc::SOL_UDP, libc::UDP_SEGMENT, 0).is_ok();
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        epoll::add(&epoll, &socket, EventData::new_u64(OWN), EventFlags::IN)?;
+        let classes =
+            [(64, 4096), (256, 2048), (2048, 1024), (16 << 10, 128), (128 << 10, 32), (2 << 20, 8)];
+        Ok(Self {
+            inbound: Inbound::new(config.frame)?,
+            outbound: Outbound::new(offload),
+            tx: Pool::in_pages(&classes.map(|(size, count)| SizeClass { size, count }))?,
+            config,
+            epoll,
+            socket,
+            groups: Vec::new(),
+            wants_to_write: false,
+            epoch: 0,
+            counters: Counters::default(),
+            fault: None,
+        })
+    }
+
+    /// The address that it sends from, and for unicast receives on.
+    pub fn address(&self) -> io::Result<SocketAddrV4> {
+        self.socket.local_addr()?.as_socket_ipv4().ok_or(io::ErrorKind::AddrNotAvailable.into())
+    }
+
+    /// Changes the peer of a unicast media.
+    pub fn set_peer(&mut self, address: SocketAddrV4) {
+        if let Mode::Unicast { peer, .. } = &mut self.config.mode {
+            *peer = Some(address);
+        }
+    }
+
+    fn join(&mut self, group: u32, port: u16) -> io::Result<()> {
+        let socket = new_socket(&self.config)?;
+        socket.set_reuse_address(true)?;
+        // Otherwise it would also get the group's traffic from every other interface.
+        socket.set_multicast_all_v4(false)?;
+        socket.bind(&SocketAddrV4::new(group.into(), port).into())?;
+        socket.join_multicast_v4(&group.into(), &self.config.interface)?;
+        epoll::add(&self.epoll, &socket, EventData::new_u64(group.into()), EventFlags::IN)?;
+        self.groups
+            .insert(self.groups.partition_point(|(other, _)| *other < group), (group, socket));
+        Ok(())
+    }
+
+    fn send(&mut self, now: Instant, items: &mut dyn Iterator<Item = TxItem>) {
+        let limits = self.limits();
+        let sending = outbound::Sending { socket: &self.socket, config: &self.config, limits, now };
+        let blocked = self.outbound.submit(&sending, items, &mut self.counters, &mut self.fault);
+        if std::mem::replace(&mut self.wants_to_write, blocked) != blocked {
+            let interest = if blocked { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
+            let changed =
+                epoll::modify(&self.epoll, &self.socket, EventData::new_u64(OWN), interest);
+            changed.unwrap_or_else(|error| self.fault = Some(error.into()));
+        }
+    }
+}
+
+/// The token of the socket that sends, which no group has.
+const OWN: u64 = u64::MAX;
+
+fn new_socket(config: &Config) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::IPV4, Type::DGRAM.nonblocking(), None)?;
+    // The kernel grants as much of this as an unprivileged user may have.
+    socket.set_recv_buffer_size(4 << 20)?;
+    socket.set_send_buffer_size(256 << 10)?;
+    if config.offload {
+        // Without it, datagrams just come one at a time.
+        let _ = sys::set_option(&socket, libc::SOL_UDP, libc::UDP_GRO, 1);
+    }
+    Ok(socket)
+}
+
+impl Media for Udp {
+    fn limits(&self) -> Limits {
+        Limits {
+            frame: self.config.frame,
+            run: MAX_SEGMENTS.min(MAX_BYTES / self.config.frame),
+            placement: None,
+        }
+    }
+
+    fn tx_memory(&self) -> &Pool {
+        &self.tx
+    }
+
+    fn rx_memory(&self) -> PoolMonitor {
+        self.inbound.memory.monitor()
+    }
+
+    fn reaches(&self, _: &View) -> bool {
+        true
+    }
+
+    fn link(&self) -> Link {
+        Link::Up { epoch: self.epoch }
+    }
+
+    fn fault(&self) -> Option<&(dyn Error + 'static)> {
+        self.fault.as_ref().map(|fault| fault as _)
+    }
+
+    fn set_filters(
+        &mut self,
+        filters: &mut dyn Iterator<Item = Filter>,
+    ) -> Result<(), FilterError> {
+        let Mode::Multicast(port) = self.config.mode else { return Ok(()) };
+        let wanted: std::collections::BTreeSet<_> = filters.map(|filter| filter.id).collect();
+        for (_, socket) in self.groups.extract_if(.., |(group, _)| !wanted.contains(group)) {
+            let _ = epoll::delete(&self.epoll, &socket);
+        }
+        for group in wanted {
+            if self.groups.binary_search_by_key(&group, |(group, _)| *group).is_err() {
+                self.join(group, port)
+                    .map_err(|error| self.fault = Some(error))
+                    .or(Err(FilterError))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn submit(&mut self, now: Instant, items: &mut dyn Iterator<Item = TxItem>) {
+        self.send(now, items);
+    }
+
+    fn poll(&mut self, now: Instant, receiver: &mut dyn Receiver) {
+        if self.wants_to_write {
+            self.send(now, &mut std::iter::empty());
+        }
+        let mut read = |socket| {
+            self.inbound
+                .read(socket, receiver, &mut self.counters)
+                .unwrap_or_else(|error| self.fault = Some(error))
+        };
+        if let Mode::Unicast { .. } = self.config.mode {
+            return read(&self.socket);
+        }
+        let mut events = [std::mem::MaybeUninit::uninit(); 16];
+        let Ok((events, _)) = epoll::wait(&self.epoll, &mut events, Some(&Default::default()))
+        else {
+            return;
+        };
+        for token in events.iter().map(|event| { event.data }.u64()) {
+            let group = self.groups.binary_search_by_key(&token, |(group, _)| (*group).into());
+            read(group.map_or(&self.socket, |place| &self.groups[place].1));
+        }
+    }
+
+    fn reset(&mut self, _: Instant) {
+        self.outbound.fail_all(&mut self.counters);
+        self.epoch = self.epoch.wrapping_add(1);
+    }
+
+    fn counters(&self) -> Counters {
+        self.counters
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.epoll.as_fd())
+    }
+}

@@ -1,0 +1,57 @@
+//! Cyphal's two CRCs. A host spends memory on speed, and firmware does not.
+
+use crc::{CRC_16_IBM_3740, Crc, Table};
+
+const TABLES: usize = if cfg!(feature = "std") { 16 } else { 1 };
+
+/// CRC-16/CCITT-FALSE of nothing.
+pub const CRC16_START: u16 = 0xffff;
+/// CRC-32C of any bytes followed by their own.
+pub const CRC32_RESIDUE: u32 = 0x4867_4bc7;
+
+/// Extends a CRC-16/CCITT-FALSE. That of any bytes followed by their own is zero.
+#[inline]
+pub fn crc16(so_far: u16, bytes: &[u8]) -> u16 {
+    static CRC: Crc<u16, Table<TABLES>> = Crc::<u16, Table<TABLES>>::new(&CRC_16_IBM_3740);
+    let mut digest = CRC.digest_with_initial(so_far);
+    digest.update(bytes);
+    digest.finalize()
+}
+
+/// Extends a CRC-32C, which of nothing is zero.
+#[cfg(feature = "std")]
+#[inline]
+pub fn crc32(so_far: u32, bytes: &[u8]) -> u32 {
+    crc32c::crc32c_append(so_far, bytes)
+}
+
+/// Extends a CRC-32C, which of nothing is zero.
+#[cfg(not(feature = "std"))]
+pub fn crc32(so_far: u32, bytes: &[u8]) -> u32 {
+    static CRC: Crc<u32> = Crc::<u32>::new(&crc::CRC_32_ISCSI);
+    let mut digest = CRC.digest_with_initial((!so_far).reverse_bits());
+    digest.update(bytes);
+    digest.finalize()
+}
+
+/// The CRCs of a payload that its interfaces need.
+#[derive(Clone, Copy, Debug)]
+pub struct Checksums {
+    pub(super) udp: Option<u32>,
+    pub(super) can: Option<u16>,
+}
+
+impl Checksums {
+    /// Of no bytes yet. CAN needs its CRC for a transfer of several frames, or an anonymous one.
+    #[inline]
+    pub fn new(udp: bool, can: bool) -> Self {
+        Self { udp: udp.then_some(0), can: can.then_some(CRC16_START) }
+    }
+
+    /// Takes in the next bytes of the payload.
+    #[inline]
+    pub fn update(&mut self, bytes: &[u8]) {
+        (self.udp, self.can) =
+            (self.udp.map(|crc| crc32(crc, bytes)), self.can.map(|crc| crc16(crc, bytes)));
+    }
+}

@@ -1,0 +1,459 @@
+//! Frames of any interface in, transfers out.
+
+use core::time::Duration;
+
+use twinlane_media::Instant;
+use twinlane_memory::{List, OutOfMemory, Pool, Scattered, Shared};
+
+use super::crc::{CRC32_RESIDUE, crc32};
+use super::session::{Carrier, Session};
+use super::udp::partial::Failure;
+use super::udp::{BadHeader, Header};
+use super::{Metadata, Port, Protocol, Received, can, udp};
+
+/// The customary transfer-ID timeout.
+const CUSTOMARY: Duration = Duration::from_secs(2);
+/// However short the timeout, a transfer may pause this long between two frames.
+const LEAST_PAUSE: Duration = Duration::from_millis(100);
+
+/// What to take of a port.
+#[derive(Clone, Copy, Debug)]
+pub struct Subscription {
+    /// Bytes of a payload past this are checked, and cut off.
+    pub extent: usize,
+    /// After this long a transfer is new whatever its ID, so a sender that restarts is heard.
+    pub timeout: Duration,
+    /// How long the CAN bus, or the UDP interfaces, that a source was last heard on must be silent
+    /// before another is used. It must be longer than any lag between them.
+    pub failover: Duration,
+    /// The most sources that are told apart. Further ones wait for one to time out.
+    pub sources: usize,
+}
+
+impl Subscription {
+    /// With a timeout and a failover of 2 s, for 256 sources.
+    pub const fn new(extent: usize) -> Self {
+        Self { extent, timeout: CUSTOMARY, failover: CUSTOMARY, sources: 256 }
+    }
+
+    fn longest_pause(&self) -> Duration {
+        if self.timeout.is_zero() { CUSTOMARY } else { self.timeout.max(LEAST_PAUSE) }
+    }
+}
+
+/// Frames and transfers that were dropped, by cause.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "cli", derive(serde::Serialize))]
+pub struct Drops {
+    /// Frames that are too short, or say what cannot be.
+    pub malformed: u64,
+    /// Frames of another version of the protocol.
+    pub version: u64,
+    /// Datagrams whose header has a wrong CRC.
+    pub header_crc: u64,
+    /// Transfers whose payload has a wrong CRC.
+    pub payload_crc: u64,
+    /// Frames for another port or node.
+    pub unwanted: u64,
+    /// Frames and transfers that had arrived before, or were overtaken.
+    pub duplicate: u64,
+    /// CAN frames that do not follow the frames before them.
+    pub out_of_sequence: u64,
+    /// Unfinished transfers that were given up.
+    pub abandoned: u64,
+    /// Frames and transfers for which there was no memory, or too many sources.
+    pub exhausted: u64,
+}
+
+#[derive(Debug)]
+struct Listener {
+    port: Port,
+    rules: Subscription,
+    /// By source.
+    sessions: List<Session>,
+}
+
+/// The receiving half of both protocols. All its state is in one pool, and so is bounded.
+#[derive(Debug)]
+pub struct Reassembler {
+    node: Option<u16>,
+    state: Pool,
+    most_partial: usize,
+    /// By port.
+    listeners: List<Listener>,
+    /// The oldest first.
+    datagrams: List<udp::partial::Partial>,
+    frames: List<can::partial::Partial>,
+    drops: Drops,
+}
+
+impl Reassembler {
+    /// For the node `node`. Of each protocol it holds `most_partial` unfinished transfers, each
+    /// copy counted, and gives up the one that has been idle for longest to start another.
+    pub fn new(node: Option<u16>, state: Pool, most_partial: usize) -> Self {
+        let (listeners, datagrams, frames) = (List::new(), List::new(), List::new());
+        Self { node, state, most_partial, listeners, datagrams, frames, drops: Drops::default() }
+    }
+
+    /// Starts to take a port, or changes its rules.
+    pub fn subscribe(&mut self, port: Port, rules: Subscription) -> Result<(), OutOfMemory> {
+        match self.listeners.binary_search_by_key(&port, |listener| listener.port) {
+            Ok(place) => self.listeners[place].rules = rules,
+            Err(place) => self.listeners.insert(
+                &self.state,
+                place,
+                Listener { port, rules, sessions: List::new() },
+            )?,
+        }
+        Ok(())
+    }
+
+    /// Stops taking a port.
+    pub fn unsubscribe(&mut self, port: Port) {
+        self.listeners.retain(|listener| listener.port != port);
+        self.datagrams.retain(|partial| partial.metadata.port != port);
+        self.frames.retain(|partial| {
+            can::decode(partial.id).is_some_and(|metadata| metadata.port != port)
+        });
+    }
+
+    /// The ports that it takes.
+    pub fn ports(&self) -> impl Iterator<Item = Port> {
+        self.listeners.iter().map(|listener| listener.port)
+    }
+
+    /// What it has dropped.
+    pub fn drops(&self) -> Drops {
+        self.drops
+    }
+
+    /// Takes a Cyphal/UDP datagram. The payload of a transfer is slices of its datagrams.
+    #[inline]
+    pub fn datagram(&mut self, now: Instant, interface: u8, datagram: Shared) -> Option<Received> {
+        let header = match Header::decode(&datagram) {
+            Ok(header) if datagram.len() > Header::SIZE => header,
+            Ok(_) | Err(BadHeader::Malformed) => return count(&mut self.drops.malformed),
+            Err(BadHeader::Version) => return count(&mut self.drops.version),
+            Err(BadHeader::Crc) => return count(&mut self.drops.header_crc),
+        };
+        let (metadata, end) = (header.metadata, datagram.len());
+        let listener = self.listener(&metadata)?;
+        let body = datagram.into_slice(Header::SIZE..end);
+        if header.index > 0 || !header.is_last {
+            return self.part_of_many(now, interface, listener, &header, body);
+        }
+        // A copy from another interface is not worth a CRC.
+        let session = self.judge(listener, &metadata, Carrier::Udp, now)?;
+        let Some(len) = body.len().checked_sub(udp::CRC_SIZE) else {
+            return count(&mut self.drops.malformed);
+        };
+        if crc32(0, &body) != CRC32_RESIDUE {
+            return count(&mut self.drops.payload_crc);
+        }
+        let payload = body.into_slice(0..len.min(self.listeners[listener].rules.extent));
+        self.deliver(listener, session, metadata, now, payload.into())
+    }
+
+    fn part_of_many(
+        &mut self,
+        now: Instant,
+        interface: u8,
+        listener: usize,
+        header: &Header,
+        body: Shared,
+    ) -> Option<Received> {
+        let (metadata, rules) = (header.metadata, self.listeners[listener].rules);
+        let own = |partial: &udp::partial::Partial| {
+            partial.interface == interface && partial.is_of(&metadata)
+        };
+        let place = match self.datagrams.iter().rposition(own) {
+            Some(place) if now - self.datagrams[place].touched <= rules.longest_pause() => place,
+            _ => {
+                self.judge(listener, &metadata, Carrier::Udp, now)?;
+                self.abandon(
+                    |partial| {
+                        partial.is_of(&metadata) && now - partial.touched > rules.longest_pause()
+                    },
+                    |_| false,
+                );
+                if self.datagrams.len() >= self.most_partial {
+                    self.shed(Protocol::Udp, None);
+                }
+                let partial = udp::partial::Partial::new(metadata, interface, rules.extent, now);
+                self.datagrams
+                    .push(&self.state, partial)
+                    .ok()
+                    .or_else(|| count(&mut self.drops.exhausted))?;
+                self.datagrams.len() - 1
+            }
+        };
+        let partial = &mut self.datagrams[place];
+        partial.touched = now;
+        let (added, started) = (partial.add(header, body, &self.state), partial.started);
+        let payload = added.and_then(|()| {
+            match (self.datagrams[place].is_complete(), self.datagrams.len()) {
+                (true, _) => {
+                    self.datagrams.remove(place).ok_or(Failure::Incomplete)?.finish(&self.state)
+                }
+                (false, 1) => Err(Failure::Incomplete),
+                (false, _) => {
+                    let copies = self.datagrams.iter().filter(|partial| partial.is_of(&metadata));
+                    udp::partial::Partial::merge(copies, &self.state).ok_or(Failure::Incomplete)
+                }
+            }
+        });
+        let payload = match payload {
+            Ok(payload) => payload,
+            Err(Failure::Incomplete) => return None,
+            Err(Failure::Duplicate) => return count(&mut self.drops.duplicate),
+            Err(Failure::Malformed) => return count(&mut self.drops.malformed),
+            Err(Failure::Crc) => return count(&mut self.drops.payload_crc),
+            Err(Failure::Memory) => return count(&mut self.drops.exhausted),
+        };
+        let copies = self.datagrams.iter().filter(|partial| partial.is_of(&metadata));
+        let timestamp = copies.fold(started, |earliest, partial| earliest.min(partial.started));
+        self.datagrams.retain(|partial| !partial.is_of(&metadata));
+        let session = self.judge(listener, &metadata, Carrier::Udp, timestamp)?;
+        self.deliver(listener, session, metadata, timestamp, payload)
+    }
+
+    /// Takes a Cyphal/CAN frame. The payload of a transfer is copied once, into `memory`.
+    #[inline]
+    pub fn can_frame(
+        &mut self,
+        now: Instant,
+        interface: u8,
+        frame: &[u8],
+        memory: &Pool,
+    ) -> Option<Received> {
+        let Some((id, [data @ .., tail])) = frame.split_first_chunk() else {
+            return count(&mut self.drops.malformed);
+        };
+        let (id, tail) = (u32::from_le_bytes(*id), *tail);
+        if tail & can::FIRST != 0 {
+            return self.first_can_frame(now, interface, id, data, tail, memory);
+        }
+        let place = self
+            .frames
+            .iter()
+            .rposition(|partial| partial.id == id && partial.interface == interface);
+        let Some(place) = place.filter(|place| self.frames[*place].add(data, tail)) else {
+            let metadata = can::decode(id).or_else(|| count(&mut self.drops.malformed))?;
+            self.listener(&metadata)?;
+            return count(&mut self.drops.out_of_sequence);
+        };
+        self.frames[place].touched = now;
+        if tail & can::LAST == 0 { None } else { self.finish_can(place, tail) }
+    }
+
+    fn finish_can(&mut self, place: usize, tail: u8) -> Option<Received> {
+        let partial = self.frames.remove(place)?;
+        let metadata =
+            Metadata { transfer_id: (tail & can::TRANSFER_ID).into(), ..can::decode(partial.id)? };
+        let (listener, timestamp) = (self.listener(&metadata)?, partial.started);
+        let session =
+            self.judge(listener, &metadata, Carrier::Can(partial.interface), timestamp)?;
+        if !partial.is_sound() {
+            return count(&mut self.drops.payload_crc);
+        }
+        let payload = partial.finish().or_else(|| count(&mut self.drops.exhausted))?;
+        self.deliver(listener, session, metadata, timestamp, payload.into())
+    }
+
+    #[inline]
+    fn first_can_frame(
+        &mut self,
+        now: Instant,
+        interface: u8,
+        id: u32,
+        data: &[u8],
+        tail: u8,
+        memory: &Pool,
+    ) -> Option<Received> {
+        let single = tail & can::LAST != 0;
+        let decoded = can::decode(id)
+            .filter(|metadata| data.len() < 64 && (single || metadata.source.is_some()));
+        let metadata = Metadata {
+            transfer_id: (tail & can::TRANSFER_ID).into(),
+            ..decoded.or_else(|| count(&mut self.drops.malformed))?
+        };
+        // That is how the protocol before Cyphal begins a transfer.
+        if tail & can::TOGGLE == 0 {
+            return count(&mut self.drops.version);
+        }
+        let listener = self.listener(&metadata)?;
+        let rules = self.listeners[listener].rules;
+        if single {
+            let session = self.judge(listener, &metadata, Carrier::Can(interface), now)?;
+            let payload = memory
+                .copy_of(&data[..data.len().min(rules.extent)])
+                .ok()
+                .or_else(|| count(&mut self.drops.exhausted))?;
+            return self.deliver(listener, session, metadata, now, payload.freeze().into());
+        }
+        if let Some(place) = self
+            .frames
+            .iter()
+            .position(|partial| partial.id == id && partial.interface == interface)
+        {
+            if self.frames[place].is_only(data, tail)
+                && now - self.frames[place].touched <= rules.longest_pause()
+            {
+                return count(&mut self.drops.duplicate);
+            }
+            self.frames.remove(place);
+            self.drops.abandoned += 1;
+        } else if self.frames.len() >= self.most_partial {
+            self.shed(Protocol::Can, None);
+        }
+        let size = rules
+            .extent
+            .saturating_add(can::CRC_SIZE)
+            .max(can::partial::LEAST_BUFFER)
+            .min(memory.largest());
+        let buffer = memory.buffer(size).ok().or_else(|| {
+            self.shed(Protocol::Can, Some(interface)).then(|| memory.buffer(size).ok())?
+        });
+        let stored = buffer.and_then(|buffer| {
+            let mut partial =
+                can::partial::Partial::new(id, interface, now, rules.extent, buffer, tail);
+            partial.add(data, tail);
+            self.frames.push(&self.state, partial).ok()
+        });
+        self.drops.exhausted += u64::from(stored.is_none());
+        None
+    }
+
+    /// Gives up the unfinished transfers that have paused for too long.
+    pub fn expire(&mut self, now: Instant) {
+        let listeners = core::mem::take(&mut self.listeners);
+        let stale = |port: Port, touched: Instant| {
+            let listener = listeners.iter().find(|listener| listener.port == port);
+            listener.is_none_or(|listener| now - touched > listener.rules.longest_pause())
+        };
+        self.abandon(
+            |partial| stale(partial.metadata.port, partial.touched),
+            |partial| {
+                can::decode(partial.id).is_none_or(|metadata| stale(metadata.port, partial.touched))
+            },
+        );
+        self.listeners = listeners;
+    }
+
+    /// Gives up the unfinished transfer that has been idle for longest, of one interface or of
+    /// any, to free its memory. Says whether there was one.
+    pub fn shed(&mut self, protocol: Protocol, interface: Option<u8>) -> bool {
+        fn idlest<T>(
+            list: &mut List<T>,
+            only: Option<u8>,
+            key: impl Fn(&T) -> (u8, Instant),
+        ) -> bool {
+            let candidates = list
+                .iter()
+                .map(key)
+                .enumerate()
+                .filter(|(_, (interface, _))| only.is_none_or(|only| only == *interface));
+            candidates
+                .min_by_key(|(_, (_, touched))| *touched)
+                .and_then(|(place, _)| list.remove(place))
+                .is_some()
+        }
+        let shed = match protocol {
+            Protocol::Udp => idlest(&mut self.datagrams, interface, |partial| {
+                (partial.interface, partial.touched)
+            }),
+            Protocol::Can => {
+                idlest(&mut self.frames, interface, |partial| (partial.interface, partial.touched))
+            }
+        };
+        self.drops.abandoned += u64::from(shed);
+        shed
+    }
+
+    fn abandon(
+        &mut self,
+        datagrams: impl Fn(&udp::partial::Partial) -> bool,
+        frames: impl Fn(&can::partial::Partial) -> bool,
+    ) {
+        let before = self.datagrams.len() + self.frames.len();
+        self.datagrams.retain(|partial| !datagrams(partial));
+        self.frames.retain(|partial| !frames(partial));
+        self.drops.abandoned += (before - self.datagrams.len() - self.frames.len()) as u64;
+    }
+
+    #[inline]
+    fn listener(&mut self, metadata: &Metadata) -> Option<usize> {
+        let ours = metadata.destination.is_none() || metadata.destination == self.node;
+        let place = self.listeners.binary_search_by_key(&metadata.port, |listener| listener.port);
+        place.ok().filter(|_| ours).or_else(|| count(&mut self.drops.unwanted))
+    }
+
+    /// If the transfer is new: what its session would become, and where that is or belongs.
+    #[inline]
+    fn judge(
+        &mut self,
+        listener: usize,
+        metadata: &Metadata,
+        carrier: Carrier,
+        timestamp: Instant,
+    ) -> Option<Update> {
+        let Listener { rules, sessions, .. } = &self.listeners[listener];
+        let session =
+            Session::new(metadata.source.unwrap_or(u16::MAX), metadata, carrier, timestamp);
+        let place = sessions.binary_search_by_key(&session.source, |session| session.source);
+        if place.is_ok_and(|place| !sessions[place].admits(&session, rules)) {
+            return count(&mut self.drops.duplicate);
+        }
+        Some(Update {
+            session,
+            place,
+            protocol: if carrier == Carrier::Udp { Protocol::Udp } else { Protocol::Can },
+        })
+    }
+
+    #[inline]
+    fn deliver(
+        &mut self,
+        listener: usize,
+        update: Update,
+        metadata: Metadata,
+        timestamp: Instant,
+        payload: Scattered,
+    ) -> Option<Received> {
+        let listener = &mut self.listeners[listener];
+        match update.place {
+            Ok(place) => listener.sessions[place] = update.session,
+            // Anonymous transfers have no stream, so each is delivered.
+            Err(_) if metadata.source.is_none() => {}
+            Err(_) => listener
+                .meet(update.session, timestamp, &self.state)
+                .or_else(|| count(&mut self.drops.exhausted))?,
+        }
+        Some(Received { metadata, timestamp, protocol: update.protocol, payload })
+    }
+}
+
+struct Update {
+    session: Session,
+    place: Result<usize, usize>,
+    protocol: Protocol,
+}
+
+impl Listener {
+    /// Remembers a new source, if there is room.
+    fn meet(&mut self, session: Session, now: Instant, state: &Pool) -> Option<()> {
+        if self.sessions.len() >= self.rules.sources
+            || self.sessions.reserve(state, self.sessions.len() + 1).is_err()
+        {
+            self.sessions.retain(|session| !session.has_lapsed(now, &self.rules));
+        }
+        let place = self.sessions.partition_point(|known| known.source < session.source);
+        (self.sessions.len() < self.rules.sources)
+            .then(|| self.sessions.insert(state, place, session).ok())?
+    }
+}
+
+fn count<T>(counter: &mut u64) -> Option<T> {
+    *counter += 1;
+    None
+}
