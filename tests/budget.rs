@@ -185,3 +185,61 @@ fn nor_does_following_a_domain_allocate() {
     assert!(allocations() > 0, "starting up allocates, or nothing is being counted");
     assert_eq!(allocations(), 0);
 }
+
+#[test]
+fn messages_allocate_nothing_however_they_are_sent_and_arrive_with_no_copy() {
+    use twinlane::media::{self, Media, udp};
+    use twinlane::message::*;
+
+    let _alone = ALONE.lock();
+    let [mut sender, mut receiver] = [1, 2].map(|id| Node::new(Some(id)).unwrap());
+    for _ in 0..2 {
+        let any = "127.0.0.1:0".parse().unwrap();
+        let far = udp::Udp::open(udp::Config::unicast(any, None)).unwrap();
+        sender
+            .add_interface(
+                Protocol::Udp,
+                udp::Udp::open(udp::Config::unicast(any, far.address().ok())).unwrap(),
+            )
+            .unwrap();
+        receiver.add_interface(Protocol::Udp, far).unwrap();
+    }
+    let (port, bytes) = (Port::Message(1), twinlane::memory::Shared::from_owner(vec![7; 100_000]));
+    receiver.subscribe(port, Subscription::new(bytes.len())).unwrap();
+    // For the test harness to finish with the test before.
+    std::thread::sleep(Duration::from_millis(200));
+
+    let region = Region::new(HEAP);
+    for (transfer_id, len) in (0..90).zip([8, 1400, 5000, 100_000].into_iter().cycle()) {
+        let envelope = Envelope {
+            port,
+            priority: Priority::Nominal,
+            destination: None,
+            transfer_id,
+            deadline: media::Instant::NEVER,
+        };
+        match transfer_id % 3 {
+            0 => sender.queue(&envelope, &[&bytes[..len]]),
+            1 => sender.queue_views(&envelope, sender.loan(len).unwrap()),
+            _ => sender.queue_views(&envelope, bytes.slice(0..len)),
+        }
+        .unwrap();
+        let transfer = eventually(|| {
+            (sender.wait(Duration::ZERO), receiver.wait(Duration::ZERO), receiver.receive(port)).2
+        });
+        let in_rx_memory = |fragment: &[u8]| {
+            receiver.interfaces().any(|each| each.media.rx_memory().contains(fragment.into()))
+        };
+        assert!(
+            transfer.payload.len() == len
+                && transfer.payload.fragments().all(|fragment| in_rx_memory(fragment))
+        );
+    }
+    assert_eq!((region.change().allocations, region.change().reallocations), (0, 0));
+    assert_eq!(
+        sender.interfaces().map(|each| each.transfers.copies).sum::<u64>(),
+        30 + 1,
+        "the borrowed ones, and a heartbeat"
+    );
+    assert!(receiver.interfaces().all(|each| each.items.bytes_copied == 0));
+}

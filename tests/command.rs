@@ -254,3 +254,39 @@ fn the_benchmark_times_and_verifies_each_case() {
             && rows.iter().all(|row| row["transfers_per_second"]["median"].as_f64() > Some(0.0))
     );
 }
+
+#[test]
+fn messages_and_calls_cross_a_mix_of_udp_and_can_once_each() {
+    let ports = [(); 4]
+        .map(|()| std::net::UdpSocket::bind("127.0.0.1:0").unwrap())
+        .map(|socket| socket.local_addr().unwrap());
+    let interfaces = |own: usize| {
+        format!(
+            "-n {own} -i udp://{}?to={} -i udp://{}?to={}&carry=can",
+            ports[own],
+            ports[1 - own],
+            ports[2 + own],
+            ports[3 - own]
+        )
+    };
+    let subscriber = twinlane(&format!("sub 12 --echo 7 --json --count 4 {}", interfaces(0)));
+    subscriber.wait_for_log("listening");
+    twinlane(&format!("pub 12 --text redundant --count 3 {}", interfaces(1))).wait().success();
+    assert_eq!(
+        twinlane(&format!("call 0 7 --hex 01FF --json {}", interfaces(1))).wait().success().json()
+            ["payload"],
+        "01ff"
+    );
+    let output = String::from_utf8(subscriber.wait().success().output).unwrap();
+    assert_eq!(output.matches(&hex::encode("redundant")).count(), 3, "{output}");
+
+    twinlane(&format!("call 0 7 --text x --timeout 0.1 {}", interfaces(1)))
+        .wait()
+        .failure("node 0 did not answer");
+    twinlane("pub 1 --text x -i udp://127.0.0.1:0").wait().failure("not connected");
+    twinlane("pub 1 --text too-long-for-one -i udp://127.0.0.1:0?carry=can")
+        .wait()
+        .failure("must fit one frame");
+    twinlane("pub 8192 -i udp://127.0.0.1:0").wait().failure("8192");
+    twinlane("sub 1 -i udp://127.0.0.1:0?colour=red").wait().failure("colour=red is not an option");
+}

@@ -60,7 +60,7 @@ impl TxItem {
     ///
     /// # Panics
     /// If there is no frame, or the framing or the bytes are too short for all.
-    #[inline]
+    #[inline(always)]
     pub fn run(framing: Buffer, run: Run, payload: Gather) -> Self {
         let route = Route { destination: 0, priority: 4, deadline: Instant::NEVER };
         let item = Self { payload_len: payload.len(), framing, payload, run, placed: false, route };
@@ -118,6 +118,7 @@ impl TxItem {
     }
 
     /// One frame, in order, with no empty span.
+    #[inline(always)]
     pub fn frame_spans(&self, frame: usize) -> impl Iterator<Item = Span<'_>> {
         let (header, trailer) = self.framing_of(frame);
         let (share, carried) = (self.share(frame), self.carried());

@@ -127,7 +127,7 @@ struct Group<'a, T, D> {
 
 impl<T, D> Group<'_, T, D> {
     /// Lets `decide` settle any of the legs that still want the transfer.
-    #[inline]
+    #[inline(always)]
     fn settle<M, L: Lizard, const QUEUE: usize>(
         &mut self,
         mut decide: impl FnMut(&mut Leg<M, L, QUEUE>) -> Option<Result<(), Refusal>>,
@@ -146,7 +146,7 @@ impl<T, D> Group<'_, T, D> {
     }
 
     /// Queues `views` wherever they can be reached.
-    #[inline]
+    #[inline(always)]
     fn share<M: Media, L: Lizard<Metadata = D>, const QUEUE: usize>(&mut self, mut views: Gather)
     where
         T: AsMut<Leg<M, L, QUEUE>>,

@@ -121,7 +121,7 @@ impl<M: Media, L: Lizard, const QUEUE: usize> Leg<M, L, QUEUE> {
 
     /// Queues a transfer whose views the media can reach. It takes its first item's framing now,
     /// so that a transfer is never queued that the TX memory could not start.
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(
         &mut self,
         transfer: &Transfer<L::Metadata>,
@@ -210,7 +210,7 @@ impl<M: Media, L: Lizard, const QUEUE: usize> Leg<M, L, QUEUE> {
     }
 
     /// Notices a change of the link that no call of this leg caused.
-    #[inline]
+    #[inline(always)]
     pub fn follow_link(&mut self) {
         if core::mem::replace(&mut self.link, self.media.link()) != self.link {
             self.counters.failed += self.remove(|_| true);

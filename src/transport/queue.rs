@@ -40,7 +40,7 @@ impl<T, const N: usize> Queue<T, N> {
     }
 
     /// Hands the value back if the queue is full.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, priority: Priority, value: T) -> Result<(), T> {
         let (slot, level) = (self.free, priority as usize);
         let Some(place) = self.values.get_mut(usize::from(slot)) else { return Err(value) };
@@ -87,7 +87,7 @@ impl<T, const N: usize> Queue<T, N> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn unlink(&mut self, level: usize, previous: u16, slot: u16) {
         let next = core::mem::replace(&mut self.links[usize::from(slot)], self.free);
         *self.links.get_mut(usize::from(previous)).unwrap_or(&mut self.first[level]) = next;

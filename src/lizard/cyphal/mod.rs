@@ -138,7 +138,7 @@ impl Protocol {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn piece(self, len: usize, offset: usize, limits: &Limits) -> Option<Piece> {
         let (stride, tail, header, trailer) = match self {
             Self::Udp => (udp::stride(limits), udp::CRC_SIZE, udp::Header::SIZE, 0),
@@ -196,12 +196,12 @@ impl Piece {
 impl Lizard for Protocol {
     type Metadata = Outgoing;
 
-    #[inline]
+    #[inline(always)]
     fn framing_size(&self, _: &Outgoing, len: usize, offset: usize, limits: &Limits) -> usize {
         self.piece(len, offset, limits).map_or(0, |piece| piece.headers_size() + piece.tail().len())
     }
 
-    #[inline]
+    #[inline(always)]
     fn cut(
         &self,
         outgoing: &Outgoing,

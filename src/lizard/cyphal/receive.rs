@@ -381,7 +381,7 @@ impl Reassembler {
         self.drops.abandoned += (before - self.datagrams.len() - self.frames.len()) as u64;
     }
 
-    #[inline]
+    #[inline(always)]
     fn listener(&mut self, metadata: &Metadata) -> Option<usize> {
         let ours = metadata.destination.is_none() || metadata.destination == self.node;
         let place = self.listeners.binary_search_by_key(&metadata.port, |listener| listener.port);
@@ -389,7 +389,7 @@ impl Reassembler {
     }
 
     /// If the transfer is new: what its session would become, and where that is or belongs.
-    #[inline]
+    #[inline(always)]
     fn judge(
         &mut self,
         listener: usize,
@@ -411,7 +411,7 @@ impl Reassembler {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn deliver(
         &mut self,
         listener: usize,

@@ -37,7 +37,7 @@ impl Header {
     pub const SIZE: usize = 24;
 
     /// Its bytes.
-    #[inline]
+    #[inline(always)]
     pub fn encode(&self) -> [u8; Self::SIZE] {
         let Metadata { port, priority, source, destination, transfer_id } = self.metadata;
         let specifier = match port {
@@ -59,7 +59,7 @@ impl Header {
     }
 
     /// The header that a datagram starts with.
-    #[inline]
+    #[inline(always)]
     pub fn decode(datagram: &[u8]) -> Result<Self, BadHeader> {
         if datagram.first().is_some_and(|version| version & 0xf != VERSION) {
             return Err(BadHeader::Version);

@@ -138,9 +138,11 @@ impl Partial {
         copies.clone().filter(|base| base.stride > 0).find_map(|base| {
             let alike =
                 copies.clone().filter(|other| other.stride == base.stride || other.stride == 0);
+            // The base's own first, as its folded CRC vouches for no others.
             let frame = |index| {
-                alike
-                    .clone()
+                [base]
+                    .into_iter()
+                    .chain(alike.clone())
                     .filter(|other| other.last != Some(index))
                     .find_map(|other| other.frame(index))
             };
