@@ -1,4 +1,4 @@
-//! Two hosts with two links between them, as network namespaces.
+//! Flows between two hosts with two links, as network namespaces.
 
 mod common;
 
@@ -6,77 +6,12 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use common::command::*;
+use common::hosts::Hosts;
 use common::*;
 use serde_json::Value;
 
 const FLOWS: [&str; 4] = ["1280x720p50", "640x360p50-alpha --batch 90", "audio16", "data"];
 const LEGS: &str = "tcp://192.0.2.2:5000,tcp://198.51.100.2:5000";
-const NEEDS: &str = "this test needs root, iproute2 and nftables";
-
-fn run(command: &str) {
-    let status = Command::new("sh").args(["-c", command]).status().expect(NEEDS);
-    assert!(status.success(), "`{command}` failed; {NEEDS}");
-}
-
-/// The names of the sender's and the receiver's namespace.
-struct Hosts([String; 2]);
-
-impl Hosts {
-    fn new(test: &str) -> Self {
-        let hosts =
-            Self(["a", "b"].map(|host| format!("twinlane-{}-{test}-{host}", std::process::id())));
-        let [a, b] = &hosts.0;
-        run(&format!("ip netns add {a} && ip netns add {b}"));
-        for (link, network) in ["192.0.2", "198.51.100"].into_iter().enumerate() {
-            run(&format!(
-                "ip -n {a} link add name lane{link} type veth peer name lane{link} netns {b}"
-            ));
-            for (host, number) in [(a, 1), (b, 2)] {
-                run(&format!(
-                    "ip -n {host} address add {network}.{number}/24 dev lane{link} && ip -n {host} link set lane{link} up"
-                ));
-            }
-        }
-        hosts
-    }
-
-    fn twinlane(&self, host: usize, arguments: &str) -> Process {
-        Process::start(
-            Command::new("ip")
-                .args(["netns", "exec", &self.0[host], TWINLANE])
-                .args(arguments.split(' ')),
-        )
-    }
-
-    /// Drops every frame on a link as it comes in, so that neither end is told.
-    fn cut_silently(&self, link: usize, cut: bool) {
-        let drop = format!(
-            "add chain netdev cut lane {{ type filter hook ingress device lane{link} priority 0; policy drop; }}"
-        );
-        let rules = if cut {
-            format!("add table netdev cut; {drop}")
-        } else {
-            "delete table netdev cut".into()
-        };
-        self.0.iter().for_each(|host| run(&format!("ip netns exec {host} nft '{rules}'")));
-    }
-
-    fn cut_carrier(&self, link: usize, cut: bool) {
-        run(&format!(
-            "ip -n {} link set lane{link} {}",
-            self.0[1],
-            if cut { "down" } else { "up" }
-        ));
-    }
-}
-
-impl Drop for Hosts {
-    fn drop(&mut self) {
-        self.0
-            .iter()
-            .for_each(|host| drop(Command::new("ip").args(["netns", "delete", host]).status()));
-    }
-}
 
 fn legs_up(status: &Value) -> [bool; 2] {
     [0, 1].map(|leg| status["peers"][0]["legs"][leg]["up"] == true)

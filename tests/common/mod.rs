@@ -2,6 +2,7 @@
 #![allow(dead_code)]
 
 pub mod command;
+pub mod hosts;
 pub mod wire;
 
 use std::ops::{Deref, Range};
