@@ -138,11 +138,8 @@ fn timed_frames(case: &Value, protocol: Protocol) {
     );
     for subscription in case["subscriptions"].as_array().unwrap() {
         let timeout = Duration::from_micros(number(&subscription["transfer_id_timeout_us"]));
-        let rules = Subscription {
-            timeout,
-            failover: timeout,
-            ..Subscription::new(number(&subscription["extent"]) as usize)
-        };
+        let rules =
+            Subscription { timeout, ..Subscription::new(number(&subscription["extent"]) as usize) };
         receiver.subscribe(port(subscription), rules).unwrap();
     }
     let mut delivered = Vec::new();
@@ -151,6 +148,9 @@ fn timed_frames(case: &Value, protocol: Protocol) {
             (&wires[number(&event["iface"]) as usize], Instant(number(&event["t_us"]) * 1000));
         feed(&mut receiver, wire, now, frame(event), &mut delivered);
     }
+
+    // For what still waits behind a gap.
+    receiver.poll_with(Instant::NEVER, |transfer| delivered.push(transfer));
 
     let is = |transfer: &Received, expected: &Value| {
         let Metadata { port: actual, priority, source, transfer_id, .. } = transfer.metadata;

@@ -516,3 +516,63 @@ fn a_client_gives_up_on_a_request_and_never_has_two_under_one_id() {
     }
     assert_eq!(client.request(&mut pair.nodes[0], at(51), &0), Ok(16));
 }
+
+#[test]
+fn a_transfer_that_the_quicker_interface_lost_still_arrives_in_order() {
+    let mut pair = Pair::new(&[(Udp, 100); 2]);
+    let frames: Vec<_> = (0..7).map(|id| pair.frames(id, 150)).collect();
+    let mut receive = |now, interface: usize, ids: &[usize]| {
+        let delivered = pair.receive(
+            at(now),
+            interface,
+            ids.iter().flat_map(|id| frames[*id][interface].clone()),
+        );
+        delivered.iter().map(|transfer| transfer.metadata.transfer_id).collect::<Vec<_>>()
+    };
+    assert_eq!(receive(0, 0, &[0, 2, 3]), [0]);
+    assert_eq!(receive(4, 1, &[0, 1, 3]), [1, 2, 3]);
+    // A gap on both costs the next transfer the skew, once.
+    assert_eq!(
+        [receive(10, 0, &[5]), receive(15, 1, &[5]), receive(15, 0, &[6])],
+        [vec![], vec![5], vec![6]]
+    );
+}
+
+#[test]
+fn an_interface_that_finishes_nothing_costs_a_sound_one_nothing() {
+    let mut pair = Pair::new(&[(Udp, 100); 2]);
+    let mut sound = pair.frames(0, 150).remove(0);
+    let last = sound.split_off(1);
+    let scraps: Vec<_> = (1..200).map(|id| pair.frames(id, 150).remove(1).remove(1)).collect();
+    assert!(pair.receive(at(0), 0, sound).is_empty() && pair.receive(at(1), 1, scraps).is_empty());
+    assert_eq!(pair.receive(at(2), 0, last).len(), 1);
+}
+
+#[test]
+fn a_port_that_nobody_reads_does_not_deafen_the_others() {
+    let (near, far) =
+        (Wire::new(Udp, 100, 1), Wire { rx: pool(&[(128, 16)]), ..Wire::new(Udp, 100, 1) });
+    let (mut sender, mut receiver) = (node(Some(1), &[(Udp, &near)]), node(None, &[(Udp, &far)]));
+    let unread = Port::Message(101);
+    [PORT, unread]
+        .into_iter()
+        .for_each(|port| receiver.subscribe(port, Subscription::new(9)).unwrap());
+    for (id, port) in (0..20).map(|id| (id, unread)).chain([(20, PORT)]) {
+        sender.queue(&Envelope { port, ..envelope(id) }, &[b"x"]).unwrap();
+        sender.flush(at(0));
+        far.put(near.take());
+        receiver.poll(at(id * 100));
+    }
+    assert!(receiver.receive(PORT).is_some() && receiver.drops().exhausted > 0);
+}
+
+#[test]
+fn a_bit_array_that_claims_too_much_is_an_error() {
+    use canadensis_data_types::uavcan::register::access_1_0::AccessRequest;
+    // No name, the variant of bits, and 4095 of them.
+    let mut payload = Scattered::from(Shared::from_static(&[0, 3, 0xff, 0x0f]));
+    assert_eq!(
+        <Dsdl as Decode<AccessRequest>>::decode(&mut payload, &roomy_pool()).err(),
+        Some(CodecError::Invalid)
+    );
+}

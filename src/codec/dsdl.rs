@@ -6,6 +6,9 @@ use twinlane_memory::{Buffer, Gather, Pool, Scattered, Shared};
 use super::{CodecError, Decode, Encode};
 
 /// Cyphal's own serialization, which other Cyphal nodes expect.
+///
+/// canadensis 0.6 panics on a bit array that claims more bits than its type allows. With `std` that
+/// becomes an error; without, do not decode types that have variable-length bit arrays.
 #[derive(Clone, Copy, Debug)]
 pub struct Dsdl;
 
@@ -37,6 +40,10 @@ impl<T: Deserialize> Decode<T> for Dsdl {
     where
         T: 'a,
     {
-        T::deserialize_from_bytes(payload.flatten(scratch, 1)?).map_err(|_| CodecError::Invalid)
+        let bytes = payload.flatten(scratch, 1)?;
+        let decode = || T::deserialize_from_bytes(bytes).ok();
+        #[cfg(feature = "std")]
+        let decode = || std::panic::catch_unwind(decode).ok().flatten();
+        decode().ok_or(CodecError::Invalid)
     }
 }

@@ -33,6 +33,21 @@ impl Inbox {
         overflowed || !stored
     }
 
+    /// The bytes of pools that its transfers keep in use, at most.
+    pub fn pinned(&self) -> usize {
+        self.slots
+            .iter()
+            .flatten()
+            .flat_map(|transfer| transfer.payload.fragments())
+            .map(|fragment| fragment.pinned())
+            .sum()
+    }
+
+    /// Drops the older half, and says how many that was.
+    pub fn halve(&mut self) -> usize {
+        (0..self.len / 2).filter_map(|_| self.take(|_| true)).count()
+    }
+
     /// The oldest that `wanted` accepts.
     #[inline]
     pub fn take(&mut self, mut wanted: impl FnMut(&Received) -> bool) -> Option<Received> {

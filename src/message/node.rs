@@ -162,6 +162,7 @@ impl<M: Media, const INTERFACES: usize, const QUEUE: usize> Node<M, INTERFACES, 
         interface.filter(&self.reassembler, self.config.id)?;
         self.interfaces.push(interface).map_err(|_| Error::TooManyInterfaces)?;
         self.next_interface = self.next_interface.wrapping_add(1);
+        self.reassembler.set_redundant(self.count(Protocol::Udp) > 1);
         Ok(id)
     }
 
@@ -174,6 +175,7 @@ impl<M: Media, const INTERFACES: usize, const QUEUE: usize> Node<M, INTERFACES, 
             .ok_or(Error::UnknownInterface(id))?;
         let leg = self.interfaces.remove(place).leg;
         while self.reassembler.shed(*leg.lizard(), Some(id.0)) {}
+        self.reassembler.set_redundant(self.count(Protocol::Udp) > 1);
         Ok(leg.into_media())
     }
 
@@ -237,6 +239,7 @@ impl<M: Media, const INTERFACES: usize, const QUEUE: usize> Node<M, INTERFACES, 
         self.interfaces.iter_mut().for_each(|interface| {
             interface.poll(now, &mut self.reassembler, &self.state, &mut store)
         });
+        core::iter::from_fn(|| self.reassembler.release(now)).for_each(store);
         self.keep_time(now);
     }
 
@@ -246,6 +249,7 @@ impl<M: Media, const INTERFACES: usize, const QUEUE: usize> Node<M, INTERFACES, 
         self.interfaces.iter_mut().for_each(|interface| {
             interface.poll(now, &mut self.reassembler, &self.state, &mut deliver)
         });
+        core::iter::from_fn(|| self.reassembler.release(now)).for_each(deliver);
         self.keep_time(now);
     }
 
@@ -258,7 +262,7 @@ impl<M: Media, const INTERFACES: usize, const QUEUE: usize> Node<M, INTERFACES, 
         self.interfaces
             .iter()
             .map(|interface| interface.leg.media().poll_at())
-            .fold(beat_at.min(self.sweep_at), Instant::min)
+            .fold(beat_at.min(self.sweep_at).min(self.reassembler.release_at()), Instant::min)
     }
 
     /// The oldest transfer in a port's inbox.
@@ -273,6 +277,10 @@ impl<M: Media, const INTERFACES: usize, const QUEUE: usize> Node<M, INTERFACES, 
     ) -> Option<Received> {
         let place = self.inboxes.binary_search_by_key(&port, |inbox| inbox.port).ok()?;
         self.inboxes[place].take(wanted)
+    }
+
+    pub(super) fn count(&self, protocol: Protocol) -> usize {
+        self.interfaces.iter().filter(|interface| *interface.leg.lizard() == protocol).count()
     }
 
     fn filter(&mut self) -> Result<(), Error> {
@@ -297,10 +305,13 @@ impl<M: Media, const INTERFACES: usize, const QUEUE: usize> Node<M, INTERFACES, 
         self.reassembler.expire(now);
         for interface in &mut self.interfaces {
             interface.leg.expire(now);
-            // Unfinished transfers must not keep an interface from receiving.
+            // Neither unfinished transfers nor a port that nobody reads may keep it from receiving.
             let failures = interface.rx.statistics().failures;
             if core::mem::replace(&mut interface.rx_failures, failures) != failures {
                 while self.reassembler.shed(*interface.leg.lizard(), Some(interface.id.0)) {}
+                if let Some(inbox) = self.inboxes.iter_mut().max_by_key(|inbox| inbox.pinned()) {
+                    self.overflows += inbox.halve() as u64;
+                }
             }
         }
     }

@@ -6,7 +6,7 @@ use core::time::Duration;
 use twinlane_media::{Instant, Media};
 
 use super::topic::{LIFETIME, queue};
-use super::{Envelope, Error, Metadata, Node, Port, Priority, Sample, Subscription};
+use super::{Envelope, Error, Metadata, Node, Port, Priority, Protocol, Sample, Subscription};
 use crate::codec::{Decode, Encode};
 
 /// The transfer-IDs of CAN.
@@ -31,7 +31,7 @@ pub struct Client<Q: ?Sized, R: ?Sized, C> {
 
 impl<Q: ?Sized, R: ?Sized, C: Encode<Q> + Decode<R>> Client<Q, R, C> {
     /// A client whose requests take at most `most` bytes. All clients of a service share the rules
-    /// of the last; their timeout is not used, as a client knows which responses it waits for.
+    /// of the last; their timeout sets only the failover, as a client knows what it waits for.
     pub fn new<M: Media, const I: usize, const N: usize>(
         node: &mut Node<M, I, N>,
         service: u16,
@@ -39,7 +39,14 @@ impl<Q: ?Sized, R: ?Sized, C: Encode<Q> + Decode<R>> Client<Q, R, C> {
         most: usize,
         rules: Subscription,
     ) -> Result<Self, Error> {
-        node.subscribe(Port::Response(service), Subscription { timeout: Duration::ZERO, ..rules })?;
+        node.subscribe(
+            Port::Response(service),
+            Subscription {
+                timeout: Duration::ZERO,
+                failover: rules.failover.or(Some(rules.timeout)),
+                ..rules
+            },
+        )?;
         let (priority, pending) = (Priority::Nominal, heapless::Vec::new());
         Ok(Self {
             priority,
@@ -86,12 +93,13 @@ impl<Q: ?Sized, R: ?Sized, C: Encode<Q> + Decode<R>> Client<Q, R, C> {
         &mut self,
         node: &mut Node<M, I, N>,
     ) -> Option<Sample<R, C>> {
+        let on_can = node.count(Protocol::Can) > 0;
         loop {
             let mut response = node.receive_if(Port::Response(self.service), |response| {
                 response.metadata.source == Some(self.server)
             })?;
             let answers = |(id, until): &(u64, Instant)| {
-                response.metadata.answers(self.server, *id) && response.timestamp <= *until
+                response.metadata.answers(self.server, *id, on_can) && response.timestamp <= *until
             };
             if let Some(place) = self.pending.iter().position(answers) {
                 response.metadata.transfer_id = self.pending.remove(place).0;

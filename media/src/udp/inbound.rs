@@ -50,7 +50,7 @@ impl Inbound {
                 .as_mut()
                 .filter(|_| !small.is_empty())
                 .map_or(&mut [][..], |large| &mut large[split..]);
-            let room = small.len() + large.len();
+
             let Some((len, size)) =
                 sys::receive(socket, &mut [IoSliceMut::new(small), IoSliceMut::new(large)])?
             else {
@@ -71,7 +71,7 @@ impl Inbound {
             });
             let ends =
                 (LEAD..LEAD + len).step_by(size).map(|start| start..(start + size).min(LEAD + len));
-            for datagram in ends.filter(|datagram| len < room || datagram.len() == size) {
+            for datagram in ends {
                 receiver.frame(
                     large
                         .as_ref()

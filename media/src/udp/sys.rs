@@ -56,7 +56,7 @@ pub fn send(
     })
 }
 
-/// Receives one datagram or a run of them. Gives their length together, and that of each.
+/// Receives one datagram or a run of them. Gives the length of those that fitted, and of each.
 pub fn receive(
     socket: &Socket,
     buffers: &mut [IoSliceMut<'_>],
@@ -70,6 +70,18 @@ pub fn receive(
         let received = outcome(libc::recvmsg(socket.as_raw_fd(), &mut message, 0))?;
         let merged =
             (control.header.cmsg_level, control.header.cmsg_type) == (libc::SOL_UDP, libc::UDP_GRO);
-        Ok(received.map(|len| (len, if merged { control.value as usize } else { len })))
+        let whole = |len: usize, size: usize| {
+            if message.msg_flags & libc::MSG_TRUNC == 0 {
+                len
+            } else if merged {
+                len - len % size.max(1)
+            } else {
+                0
+            }
+        };
+        Ok(received.map(|len| {
+            let size = if merged { control.value as usize } else { len };
+            (whole(len, size), size)
+        }))
     }
 }

@@ -5,6 +5,7 @@
 
 pub mod can;
 mod crc;
+mod order;
 mod receive;
 mod session;
 pub mod udp;
@@ -56,11 +57,11 @@ pub struct Metadata {
 }
 
 impl Metadata {
-    /// Whether a response is from `server` to the request of this transfer-ID. A server that heard
-    /// the request on CAN knows only its low bits, wherever it answers.
-    pub fn answers(&self, server: u16, request: u64) -> bool {
+    /// Whether a response is from `server` to the request of this transfer-ID. If the request
+    /// also went `on_can`, the server may know only its low bits, wherever it answers.
+    pub fn answers(&self, server: u16, request: u64, on_can: bool) -> bool {
         self.source == Some(server)
-            && (self.transfer_id == request || self.transfer_id == request % 32)
+            && (self.transfer_id == request || on_can && self.transfer_id == request % 32)
     }
 
     /// Whether all is in range, and only requests and responses have a destination.

@@ -6,6 +6,7 @@ use twinlane_media::Instant;
 use twinlane_memory::{List, OutOfMemory, Pool, Scattered, Shared};
 
 use super::crc::{CRC32_RESIDUE, crc32};
+use super::order::Waiting;
 use super::session::{Carrier, Session};
 use super::udp::partial::Failure;
 use super::udp::{BadHeader, Header};
@@ -24,16 +25,25 @@ pub struct Subscription {
     /// After this long a transfer is new whatever its ID, so a sender that restarts is heard.
     pub timeout: Duration,
     /// How long the CAN bus, or the UDP interfaces, that a source was last heard on must be silent
-    /// before another is used. It must be longer than any lag between them.
-    pub failover: Duration,
+    /// before another is used. It must be longer than any lag between them. `None` is `timeout`.
+    pub failover: Option<Duration>,
+    /// With several UDP interfaces: how long a transfer that follows a gap waits for a slower
+    /// interface to fill that. Other transfers never wait.
+    pub skew: Duration,
     /// The most sources that are told apart. Further ones wait for one to time out.
     pub sources: usize,
 }
 
 impl Subscription {
-    /// With a timeout and a failover of 2 s, for 256 sources.
+    /// With a timeout of 2 s and a skew of 5 ms, for 256 sources.
     pub const fn new(extent: usize) -> Self {
-        Self { extent, timeout: CUSTOMARY, failover: CUSTOMARY, sources: 256 }
+        Self {
+            extent,
+            timeout: CUSTOMARY,
+            failover: None,
+            skew: Duration::from_millis(5),
+            sources: 256,
+        }
     }
 
     fn longest_pause(&self) -> Duration {
@@ -84,6 +94,9 @@ pub struct Reassembler {
     /// The oldest first.
     datagrams: List<udp::partial::Partial>,
     frames: List<can::partial::Partial>,
+    waiting: Waiting,
+    /// Whether there are several UDP interfaces.
+    redundant: bool,
     drops: Drops,
 }
 
@@ -92,7 +105,17 @@ impl Reassembler {
     /// copy counted, and gives up the one that has been idle for longest to start another.
     pub fn new(node: Option<u16>, state: Pool, most_partial: usize) -> Self {
         let (listeners, datagrams, frames) = (List::new(), List::new(), List::new());
-        Self { node, state, most_partial, listeners, datagrams, frames, drops: Drops::default() }
+        Self {
+            node,
+            state,
+            most_partial,
+            listeners,
+            datagrams,
+            frames,
+            waiting: Waiting::default(),
+            redundant: false,
+            drops: Drops::default(),
+        }
     }
 
     /// Starts to take a port, or changes its rules.
@@ -120,6 +143,43 @@ impl Reassembler {
     /// The ports that it takes.
     pub fn ports(&self) -> impl Iterator<Item = Port> {
         self.listeners.iter().map(|listener| listener.port)
+    }
+
+    /// Says whether there are several UDP interfaces. Only then are transfers held back, and
+    /// [`release`](Self::release) needed.
+    pub fn set_redundant(&mut self, redundant: bool) {
+        self.redundant = redundant;
+    }
+
+    /// A transfer that was held back for a gap, once that is filled or has lasted too long.
+    #[inline]
+    pub fn release(&mut self, now: Instant) -> Option<Received> {
+        loop {
+            let follows_gap = |metadata: &Metadata| {
+                let listener =
+                    self.listeners.iter().find(|listener| listener.port == metadata.port);
+                let mut sessions = listener.iter().flat_map(|listener| &*listener.sessions);
+                sessions.any(|session| {
+                    Some(session.source) == metadata.source
+                        && session.precedes_gap(metadata.transfer_id)
+                })
+            };
+            let transfer = self.waiting.take(now, |transfer| !follows_gap(&transfer.metadata))?;
+            let Some(listener) = self.listener(&transfer.metadata) else { continue };
+            let Some(update) =
+                self.judge(listener, &transfer.metadata, Carrier::Udp, transfer.timestamp)
+            else {
+                continue;
+            };
+            if self.commit(listener, update, &transfer).is_some() {
+                return Some(transfer);
+            }
+        }
+    }
+
+    /// When [`release`](Self::release) next has something, if nothing arrives.
+    pub fn release_at(&self) -> Instant {
+        self.waiting.due_at()
     }
 
     /// What it has dropped.
@@ -341,18 +401,20 @@ impl Reassembler {
     }
 
     /// Gives up the unfinished transfer that has been idle for longest, of one interface or of
-    /// any, to free its memory. Says whether there was one.
+    /// that with the most, to free its memory. Says whether there was one.
     pub fn shed(&mut self, protocol: Protocol, interface: Option<u8>) -> bool {
         fn idlest<T>(
             list: &mut List<T>,
             only: Option<u8>,
             key: impl Fn(&T) -> (u8, Instant),
         ) -> bool {
-            let candidates = list
-                .iter()
-                .map(key)
-                .enumerate()
-                .filter(|(_, (interface, _))| only.is_none_or(|only| only == *interface));
+            // An interface that finishes nothing must not cost a sound one its transfers.
+            let held =
+                |interface: &u8| list.iter().filter(|partial| key(partial).0 == *interface).count();
+            let interface =
+                only.or_else(|| list.iter().map(|partial| key(partial).0).max_by_key(held));
+            let candidates =
+                list.iter().map(&key).enumerate().filter(|(_, (own, _))| Some(*own) == interface);
             candidates
                 .min_by_key(|(_, (_, touched))| *touched)
                 .and_then(|(place, _)| list.remove(place))
@@ -420,16 +482,32 @@ impl Reassembler {
         timestamp: Instant,
         payload: Scattered,
     ) -> Option<Received> {
+        let mut transfer = Received { metadata, timestamp, protocol: update.protocol, payload };
+        let Listener { rules, sessions, .. } = &self.listeners[listener];
+        let gap =
+            || update.place.is_ok_and(|place| sessions[place].precedes_gap(metadata.transfer_id));
+        if self.redundant && update.protocol == Protocol::Udp && !rules.timeout.is_zero() && gap() {
+            match self.waiting.hold(transfer, timestamp + rules.skew, &self.state) {
+                Ok(true) => return None,
+                Ok(false) => return count(&mut self.drops.duplicate),
+                Err(unheld) => transfer = unheld,
+            }
+        }
+        self.commit(listener, update, &transfer).map(|()| transfer)
+    }
+
+    #[inline(always)]
+    fn commit(&mut self, listener: usize, update: Update, transfer: &Received) -> Option<()> {
         let listener = &mut self.listeners[listener];
         match update.place {
             Ok(place) => listener.sessions[place] = update.session,
             // Anonymous transfers have no stream, so each is delivered.
-            Err(_) if metadata.source.is_none() => {}
+            Err(_) if transfer.metadata.source.is_none() => {}
             Err(_) => listener
-                .meet(update.session, timestamp, &self.state)
+                .meet(update.session, transfer.timestamp, &self.state)
                 .or_else(|| count(&mut self.drops.exhausted))?,
         }
-        Some(Received { metadata, timestamp, protocol: update.protocol, payload })
+        Some(())
     }
 }
 

@@ -47,20 +47,26 @@ impl Session {
                 || Duration::from_nanos(next.timestamp.0.abs_diff(self.timestamp.0)) > time
         };
         match next.carrier {
-            carrier if carrier != self.carrier => past(rules.failover),
+            carrier if carrier != self.carrier => past(rules.failover.unwrap_or(rules.timeout)),
             Carrier::Udp => next.transfer_id > self.transfer_id || past(rules.timeout),
             Carrier::Can(_) => {
                 // A bus reorders only by priority, so any other step in the ID is a gap.
                 let step = next.transfer_id.wrapping_sub(self.transfer_id) as u8 & TRANSFER_ID;
-                let overtaken =
-                    next.priority > self.priority && (step > 16 || next.timestamp < self.timestamp);
+                let overtaken = next.priority > self.priority
+                    && (step >= 16 || next.timestamp < self.timestamp);
                 step != 0 && !overtaken || past(rules.timeout)
             }
         }
     }
 
+    /// Whether transfers are missing between this and the one of `transfer_id`, on UDP.
+    #[inline]
+    pub fn precedes_gap(&self, transfer_id: u64) -> bool {
+        self.carrier == Carrier::Udp && transfer_id.saturating_sub(self.transfer_id) > 1
+    }
+
     /// Whether any transfer would be new by now, so that it can be forgotten.
     pub fn has_lapsed(&self, now: Instant, rules: &Subscription) -> bool {
-        now - self.timestamp > rules.timeout.max(rules.failover)
+        now - self.timestamp > rules.timeout.max(rules.failover.unwrap_or_default())
     }
 }

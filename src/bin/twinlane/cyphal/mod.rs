@@ -198,7 +198,11 @@ impl Call {
         while Instant::now() < request.deadline && !process::interrupted() {
             node.wait(Lifetime::PATIENCE.min(request.deadline - Instant::now()));
             while let Some(response) = node.receive(port) {
-                if response.metadata.answers(self.server, request.transfer_id) {
+                if response.metadata.answers(
+                    self.server,
+                    request.transfer_id,
+                    self.network.has_can(),
+                ) {
                     return print(&response, self.json);
                 }
             }
@@ -209,6 +213,10 @@ impl Call {
 }
 
 impl Network {
+    fn has_can(&self) -> bool {
+        self.interface.iter().any(|interface| interface.protocol == Protocol::Can)
+    }
+
     fn node(&self) -> Result<Node<BoxedMedia>> {
         let mut node = Node::new(self.node_id)?;
         for interface in &self.interface {
@@ -276,9 +284,11 @@ impl Content {
     }
 
     fn envelope(&self, network: &Network, port: Port, destination: Option<u16>) -> Envelope {
-        let cyclic = network.interface.iter().any(|interface| interface.protocol == Protocol::Can);
-        let transfer_id =
-            self.transfer_id.unwrap_or(if cyclic { 0 } else { twinlane::ring::tai_now() });
+        let transfer_id = self.transfer_id.unwrap_or(if network.has_can() {
+            0
+        } else {
+            twinlane::ring::tai_now()
+        });
         Envelope {
             port,
             priority: Priority::from_level(self.priority),
