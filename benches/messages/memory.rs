@@ -59,7 +59,7 @@ impl Media for Nic {
                     item.copy_frame(frame, &mut bytes);
                     tape.borrow_mut().push(bytes);
                 } else if self.bus == Bus::Udp {
-                    item.frame_spans(frame).for_each(|span| _ = black_box(span));
+                    item.frame_spans(frame, |span| _ = black_box(span));
                 } else {
                     item.copy_frame(frame, &mut mailbox);
                     black_box(&mailbox);

@@ -85,7 +85,7 @@ fn run(input: Input, [tx, rx, state]: &[Pool; 3]) {
         sent.push((if input.can { transfer_id % 32 } else { transfer_id }, payload));
     }
 
-    let (count, mut latest) = (lanes.len(), None);
+    let count = lanes.len();
     let mut step = |lane: &mut Lane, fate| {
         let Some((number, frame)) = lane.flying.pop_front() else { return };
         // A CAN bus keeps its order: it can only repeat a frame at once.
@@ -98,28 +98,37 @@ fn run(input: Input, [tx, rx, state]: &[Pool; 3]) {
         }
         lane.wire.put([frame]);
         receiver.poll(NOW);
-        while let Some(transfer) = receiver.receive(PORT) {
-            let (id, payload) = &sent[number];
-            assert_eq!(transfer.metadata.transfer_id, *id);
-            assert!(latest.replace(number) < Some(number), "repeated or out of order");
-            let bytes: Vec<_> = transfer.payload.bytes().collect();
-            let (data, padding) = bytes.split_at(payload.len().min(extent));
-            assert!(bytes.len() <= extent && payload.starts_with(data));
-            assert!(padding.len() <= if input.can { 15 } else { 0 });
-            assert!(padding.iter().all(|byte| *byte == 0));
-        }
-        let whole = !lane.damaged.contains(&number)
-            && lane.flying.iter().all(|(other, _)| *other != number);
-        // Order forbids delivering it once a later transfer has overtaken it.
-        if whole && (!input.can || count == 1) {
-            assert!(latest >= Some(number), "lost, though one interface had all of it");
-        }
     };
     for &(lane, fate) in &input.steps {
         step(&mut lanes[usize::from(lane) % count], fate);
     }
     while lanes.iter().any(|lane| !lane.flying.is_empty()) {
         lanes.iter_mut().for_each(|lane| step(lane, Fate::Arrive));
+    }
+    // For what waits behind a gap.
+    receiver.poll(Instant(1_000_000_000));
+
+    let mut delivered = Vec::new();
+    while let Some(transfer) = receiver.receive(PORT) {
+        let number = sent.iter().position(|(id, _)| *id == transfer.metadata.transfer_id).unwrap();
+        assert!(delivered.last() < Some(&number), "repeated or out of order");
+        delivered.push(number);
+        let (payload, bytes) = (&sent[number].1, transfer.payload.bytes().collect::<Vec<_>>());
+        let (data, padding) = bytes.split_at(payload.len().min(extent));
+        assert!(bytes.len() <= extent && payload.starts_with(data));
+        assert!(padding.len() <= if input.can { 15 } else { 0 });
+        assert!(padding.iter().all(|byte| *byte == 0));
+    }
+    let whole = |number: &usize| lanes.iter().any(|lane| !lane.damaged.contains(number));
+    for number in (0..sent.len()).filter(whole).filter(|number| !delivered.contains(number)) {
+        // Order forbids one that was overtaken: on redundant UDP, only by the stream's first.
+        let excused = match (input.can, count) {
+            (true, 2..) => true,
+            (false, 2..) => delivered.first() > Some(&number),
+            (false, _) => delivered.last() > Some(&number),
+            (true, _) => false,
+        };
+        assert!(excused, "lost, though one interface had all of it");
     }
 }
 

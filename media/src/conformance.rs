@@ -17,7 +17,7 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use twinlane_memory::{Gather, LiveView, Mapping, Shared, Span, View};
 
-use crate::{Body, Instant, Link, Media, Receiver, Run, TxItem};
+use crate::{Body, Instant, Link, Media, Receiver, Route, Run, TxItem};
 
 /// What a media's frames and path are like.
 #[derive(Clone, Copy, Debug)]
@@ -308,6 +308,7 @@ fn the_frames_of_a_run_arrive_one_by_one<A: Media, B: Media>(bench: &mut Bench<A
             bench.a.tx_memory().copy_of(&framing).expect("TX memory"),
             run,
             payload.into(),
+            Route::to(0),
         ));
         bench.until("the run arrives", |bench| bench.inbox.frames.len() == frames);
         assert!(

@@ -1,6 +1,6 @@
 //! What a media sends.
 
-use twinlane_memory::{Buffer, Gather, Span, SpanMut, View};
+use twinlane_memory::{Buffer, Gather, Span, copy_short};
 
 use crate::Instant;
 
@@ -13,6 +13,13 @@ pub struct Route {
     pub priority: u8,
     /// A media that holds the item gives it up after this.
     pub deadline: Instant,
+}
+
+impl Route {
+    /// At the nominal priority, with no deadline.
+    pub const fn to(destination: u32) -> Self {
+        Self { destination, priority: 4, deadline: Instant::NEVER }
+    }
 }
 
 /// How one item divides into frames.
@@ -30,6 +37,14 @@ pub struct Run {
     pub trailer: u16,
     /// The share of each frame but the last.
     pub stride: u16,
+}
+
+impl Run {
+    /// Where the tail is in the framing.
+    #[inline]
+    pub fn tail_start(self) -> usize {
+        usize::from(self.frames) * (usize::from(self.header) + usize::from(self.trailer))
+    }
 }
 
 /// One frame or a run of them: headers, views of the payload, and a tail.
@@ -52,7 +67,7 @@ impl TxItem {
     #[inline]
     pub fn new(framing: Buffer, header_len: usize, payload: Gather) -> Self {
         let header = header_len.min(framing.len()).min(u16::MAX.into()) as u16;
-        Self::run(framing, Run { frames: 1, header, trailer: 0, stride: 0 }, payload)
+        Self::run(framing, Run { frames: 1, header, trailer: 0, stride: 0 }, payload, Route::to(0))
     }
 
     /// Frames that arrive one by one. Only for media whose [`Limits::run`](crate::Limits::run)
@@ -61,15 +76,15 @@ impl TxItem {
     /// # Panics
     /// If there is no frame, or the framing or the bytes are too short for all.
     #[inline(always)]
-    pub fn run(framing: Buffer, run: Run, payload: Gather) -> Self {
-        let route = Route { destination: 0, priority: 4, deadline: Instant::NEVER };
-        let item = Self { payload_len: payload.len(), framing, payload, run, placed: false, route };
+    pub fn run(framing: Buffer, run: Run, payload: Gather, route: Route) -> Self {
+        let (payload_len, before_last) =
+            (payload.len(), usize::from(run.frames.wrapping_sub(1)) * usize::from(run.stride));
+        assert!(run.frames > 0 && run.tail_start() <= framing.len(), "the framing is too short");
         assert!(
-            run.frames > 0 && item.tail_start() <= item.framing.len(),
-            "the framing is too short"
+            before_last <= payload_len + framing.len() - run.tail_start(),
+            "the payload is too short"
         );
-        assert!(item.share(item.frames() - 1).start <= item.body_len(), "the payload is too short");
-        item
+        Self { payload_len, framing, payload, run, placed: false, route }
     }
 
     /// An item whose payload lands where the receiver says, through
@@ -117,44 +132,64 @@ impl TxItem {
         self.framing_stride() + self.share(frame).len()
     }
 
-    /// One frame, in order, with no empty span.
+    /// Gives `take` one frame, in order, with no empty span.
     #[inline(always)]
-    pub fn frame_spans(&self, frame: usize) -> impl Iterator<Item = Span<'_>> {
-        let (header, trailer) = self.framing_of(frame);
-        let (share, carried) = (self.share(frame), self.carried());
-        let payload = self.payload.spans(share.start.min(carried)..share.end.min(carried));
-        let tail = &self.framing[self.tail_start()..]
-            [share.start.saturating_sub(carried)..share.end.saturating_sub(carried)];
-        [header.into()]
-            .into_iter()
-            .chain(payload)
-            .chain([tail.into(), trailer.into()])
-            .filter(|span| !span.is_empty())
+    pub fn frame_spans<'a>(&'a self, frame: usize, mut take: impl FnMut(Span<'a>)) {
+        let mut take = |span: Span<'a>| {
+            if !span.is_empty() {
+                take(span)
+            }
+        };
+        if let Some(parts) = self.simple_frame(frame) {
+            return parts.into_iter().for_each(|part| take(part.into()));
+        }
+        let ((header, trailer), share, carried) =
+            (self.framing_of(frame), self.share(frame), self.carried());
+        take(header.into());
+        self.payload.spans(share.start.min(carried)..share.end.min(carried)).for_each(&mut take);
+        take(
+            self.framing[self.tail_start()..]
+                [share.start.saturating_sub(carried)..share.end.saturating_sub(carried)]
+                .into(),
+        );
+        take(trailer.into());
     }
 
     /// Copies one frame to the start of `destination`, and returns its length.
     ///
     /// # Panics
     /// If that is too short.
-    #[inline]
+    #[inline(always)]
     pub fn copy_frame(&self, frame: usize, destination: &mut [u8]) -> usize {
-        // Most frames are a header, part of one buffer and a trailer, all too short for a call.
-        if let ([View::Shared(bytes)], false) = (self.payload.views(), self.placed)
-            && let share = self.share(frame)
-            && let (header, trailer) = self.framing_of(frame)
-        {
-            let payload = &bytes[share.start.min(bytes.len())..share.end.min(bytes.len())];
-            let tail = &self.framing[self.tail_start()..]
-                [share.start.saturating_sub(bytes.len())..share.end.saturating_sub(bytes.len())];
-            return [header, payload, tail, trailer].into_iter().fold(0, |offset, part| {
-                twinlane_memory::copy_short(&mut destination[offset..offset + part.len()], part);
-                offset + part.len()
-            });
-        }
-        self.frame_spans(frame).fold(0, |offset, span| {
-            SpanMut::from(&mut destination[offset..offset + span.len()]).copy_from(span);
-            offset + span.len()
-        })
+        let Some([header, share, trailer]) = self.simple_frame(frame) else {
+            return self.gather_frame(frame, destination);
+        };
+        let (first, rest) = destination.split_at_mut(header.len());
+        let (second, rest) = rest.split_at_mut(share.len());
+        copy_short(first, header);
+        copy_short(second, share);
+        copy_short(&mut rest[..trailer.len()], trailer);
+        header.len() + share.len() + trailer.len()
+    }
+
+    /// The parts of a frame whose share is all in the tail or in the first view, as most are.
+    #[inline(always)]
+    fn simple_frame(&self, frame: usize) -> Option<[&[u8]; 3]> {
+        let (share, (header, trailer)) = (self.share(frame), self.framing_of(frame));
+        let bytes = match self.payload.views().first().filter(|_| !self.placed) {
+            Some(view) => view.as_bytes()?,
+            None => &self.framing[self.tail_start()..],
+        };
+        Some([header, bytes.get(share)?, trailer])
+    }
+
+    fn gather_frame(&self, frame: usize, destination: &mut [u8]) -> usize {
+        let mut len = 0;
+        self.frame_spans(frame, |span| {
+            span.copy_to(&mut destination[len..len + span.len()]);
+            len += span.len();
+        });
+        len
     }
 
     #[inline]
@@ -170,7 +205,7 @@ impl TxItem {
 
     #[inline]
     fn tail_start(&self) -> usize {
-        self.frames() * self.framing_stride()
+        self.run.tail_start()
     }
 
     /// The payload bytes that are in frames.

@@ -6,8 +6,8 @@
 pub mod cyphal;
 pub mod flow;
 
-use twinlane_media::{Limits, TxItem};
-use twinlane_memory::{Buffer, Gather};
+use twinlane_media::{Limits, Run, TxItem};
+use twinlane_memory::{Buffer, Gather, Pool};
 
 /// The sending half of a protocol.
 pub trait Lizard {
@@ -33,6 +33,31 @@ pub trait Lizard {
         limits: &Limits,
         framing: Buffer,
     ) -> Option<Cut>;
+
+    /// Cuts a transfer that is one item into one block of `memory`, with room for a copy of its
+    /// payload. That is quicker where a copy is needed anyway. A lizard need not offer it.
+    #[inline]
+    fn cut_whole(
+        &self,
+        metadata: &Self::Metadata,
+        len: usize,
+        limits: &Limits,
+        memory: &Pool,
+    ) -> Option<Whole> {
+        let _ = (metadata, len, limits, memory);
+        None
+    }
+}
+
+/// An item whose payload is the start of its tail.
+#[derive(Debug)]
+pub struct Whole {
+    /// The framing, with a gap for the payload after the headers and trailers.
+    pub block: Buffer,
+    /// How it divides into frames.
+    pub run: Run,
+    /// Its address on the media.
+    pub destination: u32,
 }
 
 /// One item of a transfer.

@@ -6,6 +6,9 @@ use twinlane_memory::{Gather, OutOfMemory};
 use super::{Leg, Refusal, SendError, Transfer};
 use crate::lizard::Lizard;
 
+/// Up to this size, a copy for each leg is quicker than sharing one.
+const COALESCED: usize = 128;
+
 /// Bytes that are free again when the call that sends them returns.
 pub trait Borrowed {
     /// How many there are.
@@ -49,7 +52,7 @@ impl Borrowed for Gather {
 /// The payload of a transfer.
 #[derive(Clone, Copy)]
 pub enum Payload<'a> {
-    /// Copied once for each memory domain.
+    /// Copied once for each memory domain, or if it is very small, perhaps for each leg.
     Borrowed(&'a dyn Borrowed),
     /// Sent as they are by media that reach them, and copied once for each other memory domain.
     Views(&'a Gather),
@@ -79,36 +82,15 @@ pub fn fan_out<M: Media, L: Lizard, const QUEUE: usize>(
 ) -> Result<(), SendError> {
     let mut group = Group { legs, deliveries, transfer };
     group.settle(|leg| leg.admits(transfer.priority).err().map(Err));
-    let source = match payload {
-        Payload::Borrowed(source) => source,
-        Payload::Views(views) => {
-            group.share(views.clone());
-            views
-        }
-    };
-    if source.size() == 0 {
-        group.share(Gather::new());
+    if let Payload::Borrowed(source) = payload
+        && let len = source.size()
+        && (len <= COALESCED || group.waiting() == 1)
+    {
+        group.settle(|leg| leg.push_whole(transfer, source, len));
     }
-    let mut refusal = Refusal::Memory(OutOfMemory { wanted: source.size() });
-    // Media that reach only their own memory give theirs first, as the others can share it. Among
-    // equals the longest queue gives, so that a stalled leg ties up its own pool.
-    for own_memory_only in [true, false] {
-        let mut tried = None;
-        while let Some(rank @ (_, donor)) = group.next_donor(own_memory_only, tried) {
-            tried = Some(rank);
-            let leg = group.legs[donor].as_mut();
-            let Ok(mut copy) = leg.media().tx_memory().buffer(source.size()) else { continue };
-            leg.counters.copies += 1;
-            leg.counters.bytes_copied += copy.len() as u64;
-            if !source.copy_to(&mut copy) {
-                refusal = Refusal::Changed;
-                group.settle(|_| Some(Err(refusal)));
-            }
-            group.share(copy.into());
-        }
+    if group.waiting() > 0 {
+        group.share_or_copy(payload);
     }
-    group.settle(|_| Some(Err(refusal)));
-
     if deliveries.contains(&Delivery::Queued) {
         return Ok(());
     }
@@ -126,6 +108,47 @@ struct Group<'a, T, D> {
 }
 
 impl<T, D> Group<'_, T, D> {
+    #[inline(always)]
+    fn waiting(&self) -> usize {
+        self.deliveries.iter().filter(|delivery| **delivery == Delivery::Wanted).count()
+    }
+
+    fn share_or_copy<M: Media, L: Lizard<Metadata = D>, const QUEUE: usize>(
+        &mut self,
+        payload: Payload<'_>,
+    ) where
+        T: AsMut<Leg<M, L, QUEUE>>,
+    {
+        let source = match payload {
+            Payload::Borrowed(source) => source,
+            Payload::Views(views) => {
+                self.share(views.clone());
+                views
+            }
+        };
+        let len = source.size();
+        if len == 0 {
+            self.share(Gather::new());
+        }
+        // Media that reach only their own memory give theirs first, as the others can share it.
+        // Among equals the longest queue gives, so that a stalled leg ties up its own pool.
+        for own_memory_only in [true, false] {
+            let mut tried = None;
+            while let Some(rank @ (_, donor)) = self.next_donor(own_memory_only, tried) {
+                tried = Some(rank);
+                let leg = self.legs[donor].as_mut();
+                let Ok(mut copy) = leg.media().tx_memory().buffer(len) else { continue };
+                leg.counters.copies += 1;
+                leg.counters.bytes_copied += len as u64;
+                if !source.copy_to(&mut copy) {
+                    return self.settle(|_| Some(Err(Refusal::Changed)));
+                }
+                self.share(copy.into());
+            }
+        }
+        self.settle(|_| Some(Err(OutOfMemory { wanted: len }.into())));
+    }
+
     /// Lets `decide` settle any of the legs that still want the transfer.
     #[inline(always)]
     fn settle<M, L: Lizard, const QUEUE: usize>(
@@ -151,8 +174,7 @@ impl<T, D> Group<'_, T, D> {
     where
         T: AsMut<Leg<M, L, QUEUE>>,
     {
-        let (transfer, mut waiting) =
-            (self.transfer, self.deliveries.iter().filter(|leg| **leg == Delivery::Wanted).count());
+        let (transfer, mut waiting) = (self.transfer, self.waiting());
         self.settle(|leg| {
             waiting -= 1;
             let reached = views.views().iter().all(|view| leg.media().reaches(view));

@@ -1,11 +1,11 @@
 //! One media, one lizard, and the queue between them.
 
-use twinlane_media::{Instant, Link, Media, Receiver};
+use twinlane_media::{Instant, Link, Media, Receiver, Route, Run, TxItem};
 use twinlane_memory::{Buffer, Gather, Pool};
 
 use super::queue::Queue;
-use super::{Priority, Refusal, Transfer};
-use crate::lizard::{Cut, Lizard};
+use super::{Borrowed, Priority, Refusal, Transfer};
+use crate::lizard::{Cut, Lizard, Whole};
 
 /// What became of the transfers given to a leg.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -26,14 +26,20 @@ pub struct LegCounters {
 
 #[derive(Debug)]
 struct Queued<T> {
-    metadata: T,
-    payload: Gather,
     /// For the next item.
     framing: Option<Buffer>,
+    content: Content<T>,
     deadline: Instant,
     priority: Priority,
-    offset: usize,
     pinned: usize,
+}
+
+#[derive(Debug)]
+enum Content<T> {
+    /// Cut already, and all in the framing.
+    Whole { run: Run, destination: u32 },
+    /// Cut up to `offset`.
+    Views { metadata: T, payload: Gather, offset: usize },
 }
 
 /// One path to one peer, with room for `QUEUE` transfers.
@@ -130,8 +136,44 @@ impl<M: Media, L: Lizard, const QUEUE: usize> Leg<M, L, QUEUE> {
         let Transfer { metadata, priority, deadline } = transfer.clone();
         let size = self.lizard.framing_size(&metadata, payload.len(), 0, &self.media.limits());
         let (framing, pinned) = (Some(self.memory.buffer(size)?), payload.pinned() + size);
-        let queued = Queued { metadata, payload, framing, deadline, priority, offset: 0, pinned };
-        self.queue.push(priority, queued).map_err(|_| Refusal::Full)?;
+        self.enqueue(Queued {
+            framing,
+            content: Content::Views { metadata, payload, offset: 0 },
+            deadline,
+            priority,
+            pinned,
+        })
+    }
+
+    /// Queues a transfer as one block, if the lizard can cut it so.
+    #[inline(always)]
+    pub(super) fn push_whole(
+        &mut self,
+        transfer: &Transfer<L::Metadata>,
+        source: &dyn Borrowed,
+        len: usize,
+    ) -> Option<Result<(), Refusal>> {
+        let Whole { mut block, run, destination } =
+            self.lizard.cut_whole(&transfer.metadata, len, &self.media.limits(), &self.memory)?;
+        self.counters.copies += 1;
+        self.counters.bytes_copied += len as u64;
+        if !source.copy_to(&mut block[run.tail_start()..][..len]) {
+            return Some(Err(Refusal::Changed));
+        }
+        let (priority, deadline, pinned) = (transfer.priority, transfer.deadline, block.len());
+        Some(self.enqueue(Queued {
+            framing: Some(block),
+            content: Content::Whole { run, destination },
+            deadline,
+            priority,
+            pinned,
+        }))
+    }
+
+    #[inline(always)]
+    fn enqueue(&mut self, queued: Queued<L::Metadata>) -> Result<(), Refusal> {
+        let pinned = queued.pinned;
+        let place = self.queue.push(queued.priority).ok_or(Refusal::Full)?; *place = Some(queued);
         self.pinned += pinned;
         Ok(())
     }
@@ -147,39 +189,52 @@ impl<M: Media, L: Lizard, const QUEUE: usize> Leg<M, L, QUEUE> {
         let mut items = core::iter::from_fn(|| {
             loop {
                 let front = self.queue.front()?;
-                let (cut, dropped) = if now <= front.deadline {
-                    let size = self.lizard.framing_size(
-                        &front.metadata,
-                        front.payload.len(),
-                        front.offset,
-                        &limits,
-                    );
-                    let reserved = front.framing.take().filter(|framing| framing.len() == size);
-                    // With no memory, the rest waits for an item to complete.
-                    let framing = reserved.or_else(|| self.memory.buffer(size).ok())?;
-                    let cut = self.lizard.cut(
-                        &front.metadata,
-                        &mut front.payload,
-                        front.offset,
-                        &limits,
-                        framing,
-                    );
-                    (cut, &mut self.counters.failed)
-                } else {
-                    (None, &mut self.counters.expired)
+                let (pinned, mut route) = (
+                    front.pinned,
+                    Route {
+                        destination: 0,
+                        priority: front.priority as u8,
+                        deadline: front.deadline,
+                    },
+                );
+                let mut finish = |queue: &mut Queue<_, QUEUE>, counter: &mut u64| {
+                    (*counter, self.pinned) = (*counter + 1, self.pinned - pinned);
+                    queue.remove_front();
                 };
-                let (priority, deadline) = (front.priority as u8, front.deadline);
-                match &cut {
-                    Some(Cut { next: Some(offset), .. }) => front.offset = *offset,
-                    _ => {
-                        *if cut.is_some() { &mut self.counters.sent } else { dropped } += 1;
-                        self.pinned -= front.pinned;
-                        self.queue.remove_front();
+                match &mut front.content {
+                    _ if now > route.deadline => {
+                        finish(&mut self.queue, &mut self.counters.expired)
                     }
-                }
-                if let Some(Cut { mut item, .. }) = cut {
-                    (item.route.priority, item.route.deadline) = (priority, deadline);
-                    return Some(item);
+                    &mut Content::Whole { run, destination } => {
+                        let block = front.framing.take()?;
+                        finish(&mut self.queue, &mut self.counters.sent);
+                        return Some(TxItem::run(
+                            block,
+                            run,
+                            Gather::new(),
+                            Route { destination, ..route },
+                        ));
+                    }
+                    Content::Views { metadata, payload, offset } => {
+                        let size =
+                            self.lizard.framing_size(metadata, payload.len(), *offset, &limits);
+                        let reserved = front.framing.take().filter(|framing| framing.len() == size);
+                        // With no memory, the rest waits for an item to complete.
+                        let framing = reserved.or_else(|| self.memory.buffer(size).ok())?;
+                        let Some(Cut { mut item, next }) =
+                            self.lizard.cut(metadata, payload, *offset, &limits, framing)
+                        else {
+                            finish(&mut self.queue, &mut self.counters.failed);
+                            continue;
+                        };
+                        match next {
+                            Some(next) => *offset = next,
+                            None => finish(&mut self.queue, &mut self.counters.sent),
+                        }
+                        route.destination = item.route.destination;
+                        item.route = route;
+                        return Some(item);
+                    }
                 }
             }
         });
@@ -204,9 +259,9 @@ impl<M: Media, L: Lizard, const QUEUE: usize> Leg<M, L, QUEUE> {
         self.counters.expired += self.remove(|queued| now > queued.deadline);
     }
 
-    /// Drops what is left of transfers that are no longer needed.
+    /// Drops what is left of transfers that are no longer needed, but for those cut whole.
     pub fn withdraw(&mut self, mut unneeded: impl FnMut(&L::Metadata) -> bool) {
-        self.remove(|queued| unneeded(&queued.metadata));
+        self.remove(|queued| matches!(&queued.content, Content::Views { metadata, .. } if unneeded(metadata)));
     }
 
     /// Notices a change of the link that no call of this leg caused.

@@ -39,12 +39,11 @@ impl<T, const N: usize> Queue<T, N> {
         self.len
     }
 
-    /// Hands the value back if the queue is full.
+    /// Adds a place, which the caller must fill. That saves moving a large value twice.
     #[inline(always)]
-    pub fn push(&mut self, priority: Priority, value: T) -> Result<(), T> {
+    pub fn push(&mut self, priority: Priority) -> Option<&mut Option<T>> {
         let (slot, level) = (self.free, priority as usize);
-        let Some(place) = self.values.get_mut(usize::from(slot)) else { return Err(value) };
-        *place = Some(value);
+        let place = self.values.get_mut(usize::from(slot))?;
         self.free = core::mem::replace(&mut self.links[usize::from(slot)], NONE);
         match self.first[level] {
             NONE => self.first[level] = slot,
@@ -53,7 +52,7 @@ impl<T, const N: usize> Queue<T, N> {
         self.last[level] = slot;
         self.occupied |= 1 << level;
         self.len += 1;
-        Ok(())
+        Some(place)
     }
 
     /// The oldest of the most urgent values.
@@ -118,7 +117,10 @@ mod tests {
                 [Priority::Exceptional, Priority::Nominal, Priority::Optional][random.usize(..3)];
             match random.u8(..10) {
                 0..6 => {
-                    assert_eq!(queue.push(priority, value).is_ok(), model.len() < 9);
+                    assert_eq!(
+                        queue.push(priority).map(|place| *place = Some(value)).is_some(),
+                        model.len() < 9
+                    );
                     model.extend((model.len() < 9).then_some((priority, value)));
                     model.sort();
                 }

@@ -159,16 +159,16 @@ impl Outbound {
             let head = self.head.encode();
             let placed =
                 if last.is_placed() && file.is_none() { last.payload().views() } else { &[] };
-            let frames = self.items.iter().flat_map(|(length, item)| {
-                std::iter::once(Span::from(&length[..])).chain(item.frame_spans(0))
-            });
-            let all =
-                std::iter::once(head[..].into()).chain(frames).chain(placed.iter().map(View::span));
-            let spans: heapless::Vec<Span<'_>, MAX_SPANS> =
-                after(all, self.written).take(MAX_SPANS).collect();
+            let mut spans = Unwritten { spans: heapless::Vec::new(), written: self.written };
+            spans.push(head[..].into());
+            for (length, item) in &self.items {
+                spans.push(length[..].into());
+                item.frame_spans(0, |span| spans.push(span));
+            }
+            placed.iter().for_each(|view| spans.push(view.span()));
             let passed =
                 file.filter(|_| self.passes_files && self.written == 0).map(|(file, _)| file);
-            let Some(len) = sys::send(socket, &spans, passed, spliced.is_some())? else {
+            let Some(len) = sys::send(socket, &spans.spans, passed, spliced.is_some())? else {
                 return Ok(());
             };
             self.written += len;
@@ -197,14 +197,19 @@ fn placed_file(item: &TxItem) -> Option<(BorrowedFd<'_>, u64)> {
     }
 }
 
-/// What is left of `spans` after their first `done` bytes.
-fn after<'a>(
-    spans: impl Iterator<Item = Span<'a>>,
-    mut done: usize,
-) -> impl Iterator<Item = Span<'a>> {
-    spans.filter_map(move |span| {
-        let skipped = done.min(span.len());
-        done -= skipped;
-        (skipped < span.len()).then(|| span.slice(skipped..span.len()))
-    })
+/// As much of a burst as one call takes, after the part that has been written.
+struct Unwritten<'a> {
+    spans: heapless::Vec<Span<'a>, MAX_SPANS>,
+    written: usize,
+}
+
+impl<'a> Unwritten<'a> {
+    fn push(&mut self, span: Span<'a>) {
+        let skipped = self.written.min(span.len());
+        self.written -= skipped;
+        if skipped < span.len() {
+            // What does not fit is for the next call.
+            let _ = self.spans.push(span.slice(skipped..span.len()));
+        }
+    }
 }

@@ -131,12 +131,12 @@ impl Outbound {
                 let len = frames.fold(0, |len, (item, frame)| {
                     len + item.copy_frame(frame, &mut self.scratch[len..])
                 });
-                counters.bytes_copied +=
-                    self.run.iter().map(|item| item.payload().len() as u64).sum::<u64>();
+                counters.bytes_copied += len as u64;
                 send(&[self.scratch[..len].into()])
             } else {
                 let mut spans = heapless::Vec::<_, { MAX_SEGMENTS * (MAX_VIEWS + 3) }>::new();
-                frames.for_each(|(item, frame)| spans.extend(item.frame_spans(frame)));
+                frames
+                    .for_each(|(item, frame)| item.frame_spans(frame, |span| spans.extend([span])));
                 send(&spans)
             };
             if sent?.is_none() {

@@ -12,12 +12,12 @@ pub mod udp;
 
 use core::ops::Range;
 
-use twinlane_media::{Filter, Instant, Limits, Run, TxItem};
-use twinlane_memory::{Buffer, Gather, Scattered};
+use twinlane_media::{Filter, Instant, Limits, Route, Run, TxItem};
+use twinlane_memory::{Buffer, Gather, Pool, Scattered};
 
 pub use self::crc::Checksums;
 pub use self::receive::{Drops, Reassembler, Subscription};
-use super::{Cut, Lizard};
+use super::{Cut, Lizard, Whole};
 use crate::transport::Priority;
 
 /// The highest node-ID on UDP. On CAN it is [`can::MAX_NODE`].
@@ -139,6 +139,21 @@ impl Protocol {
         })
     }
 
+    /// Returns the destination.
+    #[inline(always)]
+    fn write_framing(
+        self,
+        outgoing: &Outgoing,
+        piece: &Piece,
+        headers: &mut [u8],
+        tail: &mut [u8],
+    ) -> u32 {
+        match self {
+            Self::Udp => udp::write_framing(outgoing, piece, headers, tail),
+            Self::Can => can::write_framing(outgoing, piece, headers, tail),
+        }
+    }
+
     #[inline(always)]
     fn piece(self, len: usize, offset: usize, limits: &Limits) -> Option<Piece> {
         let (stride, tail, header, trailer) = match self {
@@ -183,7 +198,7 @@ impl Piece {
 
     #[inline]
     fn headers_size(&self) -> usize {
-        usize::from(self.run.frames) * usize::from(self.run.header + self.run.trailer)
+        self.run.tail_start()
     }
 
     /// Each frame's number, and whether it ends the transfer.
@@ -203,6 +218,21 @@ impl Lizard for Protocol {
     }
 
     #[inline(always)]
+    fn cut_whole(
+        &self,
+        outgoing: &Outgoing,
+        len: usize,
+        limits: &Limits,
+        memory: &Pool,
+    ) -> Option<Whole> {
+        let piece = self.piece(len, 0, limits).filter(|piece| piece.is_last)?;
+        let mut block = memory.buffer(piece.headers_size() + piece.bytes.end).ok()?;
+        let (headers, rest) = block.split_at_mut(piece.headers_size());
+        let destination = self.write_framing(outgoing, &piece, headers, &mut rest[len..]);
+        Some(Whole { block, run: piece.run, destination })
+    }
+
+    #[inline(always)]
     fn cut(
         &self,
         outgoing: &Outgoing,
@@ -213,16 +243,12 @@ impl Lizard for Protocol {
     ) -> Option<Cut> {
         let piece = self.piece(payload.len(), offset, limits)?;
         let (headers, tail) = framing.split_at_mut_checked(piece.headers_size())?;
-        let destination = match self {
-            Self::Udp => udp::write_framing(outgoing, &piece, headers, tail),
-            Self::Can => can::write_framing(outgoing, &piece, headers, tail),
-        };
+        let destination = self.write_framing(outgoing, &piece, headers, tail);
         let views = match offset == 0 && piece.is_last {
             true => core::mem::take(payload),
             false => payload.slice(offset.min(piece.len)..piece.bytes.end.min(piece.len)),
         };
-        let mut item = TxItem::run(framing, piece.run, views);
-        item.route.destination = destination;
+        let item = TxItem::run(framing, piece.run, views, Route::to(destination));
         Some(Cut { item, next: (!piece.is_last).then_some(piece.bytes.end) })
     }
 }

@@ -42,10 +42,12 @@ fn legal(len: usize) -> usize {
 /// The bytes of a full frame before its tail byte.
 #[inline]
 pub(super) fn stride(limits: &Limits) -> Option<usize> {
-    [64, 48, 32, 24, 20, 16, 12, 8]
-        .into_iter()
-        .find(|mtu| ID_SIZE + mtu <= limits.frame)
-        .map(|mtu| mtu - 1)
+    match limits.frame.checked_sub(ID_SIZE)? {
+        64.. => Some(63),
+        room @ 32.. => Some(room / 16 * 16 - 1),
+        room @ 8.. => Some((room / 4 * 4).min(24) - 1),
+        _ => None,
+    }
 }
 
 /// The padding and CRC that follow a payload of `len` bytes.
@@ -133,7 +135,7 @@ pub fn coalesce(mut filters: &mut [Filter], most: usize) -> &[Filter] {
 }
 
 /// Returns the identifier.
-#[inline]
+#[inline(always)]
 pub(super) fn write_framing(
     outgoing: &Outgoing,
     piece: &Piece,

@@ -29,7 +29,7 @@ pub(super) fn stride(limits: &Limits) -> usize {
 }
 
 /// Returns the group.
-#[inline]
+#[inline(always)]
 pub(super) fn write_framing(
     outgoing: &Outgoing,
     piece: &Piece,
