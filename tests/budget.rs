@@ -238,8 +238,8 @@ fn messages_allocate_nothing_however_they_are_sent_and_arrive_with_no_copy() {
     assert_eq!((region.change().allocations, region.change().reallocations), (0, 0));
     assert_eq!(
         sender.interfaces().map(|each| each.transfers.copies).sum::<u64>(),
-        30 + 1,
-        "the borrowed ones, and a heartbeat"
+        22 + 2 * (8 + 1),
+        "the borrowed ones, with the smallest and a heartbeat once for each interface"
     );
     assert!(receiver.interfaces().all(|each| each.items.bytes_copied == 0));
 }

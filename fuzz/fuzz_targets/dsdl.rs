@@ -1,7 +1,7 @@
 #![no_main]
 
-use canadensis_data_types::uavcan::node::{get_info_1_0, heartbeat_1_0, port};
 use canadensis_data_types::uavcan::file::write_1_1;
+use canadensis_data_types::uavcan::node::{get_info_1_0, heartbeat_1_0, port};
 use canadensis_encoding::{Deserialize, Serialize};
 use twinlane::codec::Dsdl;
 use twinlane_fuzz::codec::Journey;
@@ -26,7 +26,7 @@ fn check<T: Serialize + Deserialize + 'static>(journey: &Journey, noise: &[u8]) 
 libfuzzer_sys::fuzz_target!(|input: (u8, Journey, &[u8])| {
     let (kind, journey, noise) = input;
     // No type with a variable bit array: the codec catches canadensis's panic, but libFuzzer aborts.
-let checks = [
+    let checks = [
         check::<heartbeat_1_0::Heartbeat>,
         check::<get_info_1_0::GetInfoResponse>,
         check::<write_1_1::WriteRequest>,

@@ -173,7 +173,8 @@ impl<M: Media, L: Lizard, const QUEUE: usize> Leg<M, L, QUEUE> {
     #[inline(always)]
     fn enqueue(&mut self, queued: Queued<L::Metadata>) -> Result<(), Refusal> {
         let pinned = queued.pinned;
-        let place = self.queue.push(queued.priority).ok_or(Refusal::Full)?; *place = Some(queued);
+        let place = self.queue.push(queued.priority).ok_or(Refusal::Full)?;
+        *place = Some(queued);
         self.pinned += pinned;
         Ok(())
     }
