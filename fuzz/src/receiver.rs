@@ -72,7 +72,12 @@ impl<F> Script<F> {
                     Step::Subscribe { port, timeout, failover, sources } => {
                         let (port, sources) = (usize::from(port % 3), usize::from(sources % 4));
                         let (timeout, failover) = (ticks(timeout), ticks(failover));
-                        let rules = Subscription { timeout, failover, sources, ..rules[port] };
+                        let rules = Subscription {
+                            timeout,
+                            failover: Some(failover),
+                            sources,
+                            ..rules[port]
+                        };
                         let _ = receiver.subscribe(PORTS[port], rules);
                     }
                     Step::Unsubscribe(port) => receiver.unsubscribe(PORTS[usize::from(port % 3)]),

@@ -35,8 +35,16 @@ pub enum Priority {
 impl Priority {
     /// The priority whose level is the low three bits of `level`.
     pub const fn from_level(level: u8) -> Self {
-        use Priority::*;
-        [Exceptional, Immediate, Fast, High, Nominal, Low, Slow, Optional][level as usize & 7]
+        match level & 7 {
+            0 => Self::Exceptional,
+            1 => Self::Immediate,
+            2 => Self::Fast,
+            3 => Self::High,
+            4 => Self::Nominal,
+            5 => Self::Low,
+            6 => Self::Slow,
+            _ => Self::Optional,
+        }
     }
 }
 
