@@ -52,7 +52,7 @@ impl Media for Nic {
 
     fn submit(&mut self, _: Instant, items: &mut dyn Iterator<Item = TxItem>) {
         let mut mailbox = [0; 4 + 64];
-        for item in items {
+        while let Some(item) = &items.next() {
             for frame in 0..item.frames() {
                 if let Some(tape) = &self.tape {
                     let mut bytes = vec![0; item.frame_size(frame)];

@@ -87,8 +87,11 @@ impl<T> List<T> {
     }
 
     /// Takes the value at `place`, if there is one, and closes the gap.
+    #[inline]
     pub fn remove(&mut self, place: usize) -> Option<T> {
-        self.get_mut(place..).filter(|rest| !rest.is_empty())?.rotate_left(1);
+        if self.len.checked_sub(place)?.checked_sub(1)? > 0 {
+            self[place..].rotate_left(1);
+        }
         self.pop()
     }
 

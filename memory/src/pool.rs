@@ -180,7 +180,7 @@ impl Pool {
 
     /// A buffer of `len` bytes, from the smallest class that has one. It holds whatever its last
     /// user left there.
-    #[inline]
+    #[inline(always)]
     pub fn buffer(&self, len: usize) -> Result<Buffer, OutOfMemory> {
         let (start, block) = self.take(len)?;
         // SAFETY: the block is ours alone, initialised, and at least `len` long.
@@ -191,7 +191,7 @@ impl Pool {
     #[inline]
     pub fn copy_of(&self, bytes: &[u8]) -> Result<Buffer, OutOfMemory> {
         let mut buffer = self.buffer(bytes.len())?;
-        buffer.copy_from_slice(bytes);
+        crate::copy_short(&mut buffer, bytes);
         Ok(buffer)
     }
 
@@ -228,7 +228,7 @@ impl Pool {
         PoolMonitor(self.clone())
     }
 
-    #[inline]
+    #[inline(always)]
     fn take(&self, len: usize) -> Result<(NonNull<u8>, NonNull<Block>), OutOfMemory> {
         self.classes().iter().filter(|class| class.size >= len).find_map(Class::pop).ok_or_else(
             || {
@@ -274,7 +274,7 @@ fn replace_head(head: usize, block: usize) -> usize {
 }
 
 impl Class {
-    #[inline]
+    #[inline(always)]
     fn pop(&self) -> Option<(NonNull<u8>, NonNull<Block>)> {
         // SAFETY: the entries live as long as their class.
         let blocks = unsafe { self.blocks.as_ref() };

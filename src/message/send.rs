@@ -26,7 +26,7 @@ pub struct Envelope {
 /// every interface. It leaves at the next [`flush`](Self::flush) or [`poll`](Self::poll).
 impl<M: Media, const INTERFACES: usize, const QUEUE: usize> Node<M, INTERFACES, QUEUE> {
     /// Queues borrowed fragments, which are copied once for each memory domain.
-    #[inline]
+    #[inline(always)]
     pub fn queue(&mut self, envelope: &Envelope, fragments: &[&[u8]]) -> Result<(), Error> {
         let sum = |checksums: &mut Checksums| {
             fragments.iter().for_each(|fragment| checksums.update(fragment))
@@ -73,7 +73,7 @@ impl<M: Media, const INTERFACES: usize, const QUEUE: usize> Node<M, INTERFACES, 
         self.interfaces.iter_mut().for_each(|interface| interface.leg.flush(now));
     }
 
-    #[inline]
+    #[inline(always)]
     fn fan_out(
         &mut self,
         envelope: &Envelope,

@@ -73,7 +73,7 @@ pub enum Delivery {
 
 /// Queues a transfer on each leg whose entry in `deliveries` is [`Delivery::Wanted`], and leaves
 /// the outcome there. It fails only if no leg took the transfer.
-#[inline]
+#[inline(always)]
 pub fn fan_out<M: Media, L: Lizard, const QUEUE: usize>(
     legs: &mut [impl AsMut<Leg<M, L, QUEUE>>],
     deliveries: &mut [Delivery],

@@ -3,7 +3,7 @@
 use twinlane_media::{Instant, Link, Media, Receiver, Route, Run, TxItem};
 use twinlane_memory::{Buffer, Gather, Pool};
 
-use super::queue::Queue;
+use super::queue::{Queue, Slot};
 use super::{Borrowed, Priority, Refusal, Transfer};
 use crate::lizard::{Cut, Lizard, Whole};
 
@@ -28,18 +28,41 @@ pub struct LegCounters {
 struct Queued<T> {
     /// For the next item.
     framing: Option<Buffer>,
-    content: Content<T>,
-    deadline: Instant,
-    priority: Priority,
+    /// Without these, the transfer is cut already, and all in the framing.
+    views: Option<Views<T>>,
+    run: Run,
+    route: Route,
     pinned: usize,
 }
 
+/// A transfer that is cut up to `offset`.
 #[derive(Debug)]
-enum Content<T> {
-    /// Cut already, and all in the framing.
-    Whole { run: Run, destination: u32 },
-    /// Cut up to `offset`.
-    Views { metadata: T, payload: Gather, offset: usize },
+struct Views<T> {
+    metadata: T,
+    payload: Gather,
+    offset: usize,
+}
+
+impl<T> Default for Queued<T> {
+    fn default() -> Self {
+        Self {
+            framing: None,
+            views: None,
+            run: Run { frames: 1, header: 0, trailer: 0, stride: 0 },
+            route: Route::to(0),
+            pinned: 0,
+        }
+    }
+}
+
+impl<T> Slot for Queued<T> {
+    #[inline(always)]
+    fn clear(&mut self) {
+        self.framing = None;
+        if self.views.is_some() {
+            self.views = None;
+        }
+    }
 }
 
 /// One path to one peer, with room for `QUEUE` transfers.
@@ -133,16 +156,15 @@ impl<M: Media, L: Lizard, const QUEUE: usize> Leg<M, L, QUEUE> {
         transfer: &Transfer<L::Metadata>,
         payload: Gather,
     ) -> Result<(), Refusal> {
-        let Transfer { metadata, priority, deadline } = transfer.clone();
-        let size = self.lizard.framing_size(&metadata, payload.len(), 0, &self.media.limits());
-        let (framing, pinned) = (Some(self.memory.buffer(size)?), payload.pinned() + size);
-        self.enqueue(Queued {
-            framing,
-            content: Content::Views { metadata, payload, offset: 0 },
-            deadline,
-            priority,
-            pinned,
-        })
+        let framing = self.memory.buffer(self.lizard.framing_size(
+            &transfer.metadata,
+            payload.len(),
+            0,
+            &self.media.limits(),
+        ))?;
+        let queued = self.enqueue(transfer, framing, payload.pinned())?;
+        queued.views = Some(Views { metadata: transfer.metadata.clone(), payload, offset: 0 });
+        Ok(())
     }
 
     /// Queues a transfer as one block, if the lizard can cut it so.
@@ -160,23 +182,25 @@ impl<M: Media, L: Lizard, const QUEUE: usize> Leg<M, L, QUEUE> {
         if !source.copy_to(&mut block[run.tail_start()..][..len]) {
             return Some(Err(Refusal::Changed));
         }
-        let (priority, deadline, pinned) = (transfer.priority, transfer.deadline, block.len());
-        Some(self.enqueue(Queued {
-            framing: Some(block),
-            content: Content::Whole { run, destination },
-            deadline,
-            priority,
-            pinned,
-        }))
+        Some(
+            self.enqueue(transfer, block, 0)
+                .map(|queued| (queued.run, queued.route.destination) = (run, destination)),
+        )
     }
 
     #[inline(always)]
-    fn enqueue(&mut self, queued: Queued<L::Metadata>) -> Result<(), Refusal> {
-        let pinned = queued.pinned;
-        let place = self.queue.push(queued.priority).ok_or(Refusal::Full)?;
-        *place = Some(queued);
-        self.pinned += pinned;
-        Ok(())
+    fn enqueue(
+        &mut self,
+        transfer: &Transfer<L::Metadata>,
+        framing: Buffer,
+        pinned: usize,
+    ) -> Result<&mut Queued<L::Metadata>, Refusal> {
+        let queued = self.queue.push(transfer.priority).ok_or(Refusal::Full)?;
+        (queued.route.priority, queued.route.deadline) =
+            (transfer.priority as u8, transfer.deadline);
+        (queued.pinned, queued.framing) = (pinned + framing.len(), Some(framing));
+        self.pinned += queued.pinned;
+        Ok(queued)
     }
 
     /// Gives the media as many items as it takes, the most urgent first.
@@ -190,33 +214,22 @@ impl<M: Media, L: Lizard, const QUEUE: usize> Leg<M, L, QUEUE> {
         let mut items = core::iter::from_fn(|| {
             loop {
                 let front = self.queue.front()?;
-                let (pinned, mut route) = (
-                    front.pinned,
-                    Route {
-                        destination: 0,
-                        priority: front.priority as u8,
-                        deadline: front.deadline,
-                    },
-                );
-                let mut finish = |queue: &mut Queue<_, QUEUE>, counter: &mut u64| {
+                let (pinned, mut route) = (front.pinned, front.route);
+                let mut finish = |queue: &mut Queue<Queued<L::Metadata>, QUEUE>,
+                                  counter: &mut u64| {
                     (*counter, self.pinned) = (*counter + 1, self.pinned - pinned);
                     queue.remove_front();
                 };
-                match &mut front.content {
+                match &mut front.views {
                     _ if now > route.deadline => {
                         finish(&mut self.queue, &mut self.counters.expired)
                     }
-                    &mut Content::Whole { run, destination } => {
-                        let block = front.framing.take()?;
+                    None => {
+                        let (block, run) = (front.framing.take()?, front.run);
                         finish(&mut self.queue, &mut self.counters.sent);
-                        return Some(TxItem::run(
-                            block,
-                            run,
-                            Gather::new(),
-                            Route { destination, ..route },
-                        ));
+                        return Some(TxItem::run(block, run, Gather::new(), route));
                     }
-                    Content::Views { metadata, payload, offset } => {
+                    Some(Views { metadata, payload, offset }) => {
                         let size =
                             self.lizard.framing_size(metadata, payload.len(), *offset, &limits);
                         let reserved = front.framing.take().filter(|framing| framing.len() == size);
@@ -257,12 +270,12 @@ impl<M: Media, L: Lizard, const QUEUE: usize> Leg<M, L, QUEUE> {
 
     /// Drops the transfers that are past their deadline, even while the media takes nothing.
     pub fn expire(&mut self, now: Instant) {
-        self.counters.expired += self.remove(|queued| now > queued.deadline);
+        self.counters.expired += self.remove(|queued| now > queued.route.deadline);
     }
 
     /// Drops what is left of transfers that are no longer needed, but for those cut whole.
     pub fn withdraw(&mut self, mut unneeded: impl FnMut(&L::Metadata) -> bool) {
-        self.remove(|queued| matches!(&queued.content, Content::Views { metadata, .. } if unneeded(metadata)));
+        self.remove(|queued| queued.views.as_ref().is_some_and(|views| unneeded(&views.metadata)));
     }
 
     /// Notices a change of the link that no call of this leg caused.

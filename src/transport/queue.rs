@@ -5,10 +5,17 @@ use super::Priority;
 const LEVELS: usize = Priority::Optional as usize + 1;
 const NONE: u16 = u16::MAX;
 
+/// A place in a queue. It is filled and emptied where it is, as moving it would cost more than all
+/// else that a small transfer takes.
+pub trait Slot: Default {
+    /// Lets go of what it holds.
+    fn clear(&mut self);
+}
+
 /// Adds and takes in O(1).
 #[derive(Debug)]
 pub struct Queue<T, const N: usize> {
-    values: [Option<T>; N],
+    values: [T; N],
     /// What follows each slot, in its priority's list or among the free ones.
     links: [u16; N],
     free: u16,
@@ -19,10 +26,11 @@ pub struct Queue<T, const N: usize> {
     len: usize,
 }
 
-impl<T, const N: usize> Queue<T, N> {
+impl<T: Slot, const N: usize> Queue<T, N> {
     pub fn new() -> Self {
         const { assert!(N > 0 && N < NONE as usize) };
-        let (values, links) = ([const { None }; N], core::array::from_fn(|slot| slot as u16 + 1));
+        let (values, links) =
+            (core::array::from_fn(|_| T::default()), core::array::from_fn(|slot| slot as u16 + 1));
         Self {
             values,
             links,
@@ -39,9 +47,9 @@ impl<T, const N: usize> Queue<T, N> {
         self.len
     }
 
-    /// Adds a place, which the caller must fill. That saves moving a large value twice.
+    /// Adds a slot, for the caller to fill.
     #[inline(always)]
-    pub fn push(&mut self, priority: Priority) -> Option<&mut Option<T>> {
+    pub fn push(&mut self, priority: Priority) -> Option<&mut T> {
         let (slot, level) = (self.free, priority as usize);
         let place = self.values.get_mut(usize::from(slot))?;
         self.free = core::mem::replace(&mut self.links[usize::from(slot)], NONE);
@@ -56,14 +64,14 @@ impl<T, const N: usize> Queue<T, N> {
     }
 
     /// The oldest of the most urgent values.
-    #[inline]
+    #[inline(always)]
     pub fn front(&mut self) -> Option<&mut T> {
         let slot = *self.first.get(self.occupied.trailing_zeros() as usize)?;
-        self.values[usize::from(slot)].as_mut()
+        self.values.get_mut(usize::from(slot))
     }
 
     /// Drops the value that `front` gives.
-    #[inline]
+    #[inline(always)]
     pub fn remove_front(&mut self) {
         let level = self.occupied.trailing_zeros() as usize;
         if let Some(&slot) = self.first.get(level) {
@@ -74,7 +82,7 @@ impl<T, const N: usize> Queue<T, N> {
     pub fn retain(&mut self, mut keep: impl FnMut(&T) -> bool) {
         for level in 0..LEVELS {
             let (mut previous, mut slot) = (NONE, self.first[level]);
-            while let Some(Some(value)) = self.values.get(usize::from(slot)) {
+            while let Some(value) = self.values.get(usize::from(slot)) {
                 let next = self.links[usize::from(slot)];
                 if keep(value) {
                     previous = slot
@@ -96,7 +104,7 @@ impl<T, const N: usize> Queue<T, N> {
         if self.first[level] == NONE {
             self.occupied &= !(1 << level);
         }
-        self.values[usize::from(slot)] = None;
+        self.values[usize::from(slot)].clear();
         self.free = slot;
         self.len -= 1;
     }
@@ -108,6 +116,12 @@ mod tests {
 
     use super::*;
 
+    impl Slot for u32 {
+        fn clear(&mut self) {
+            *self = u32::MAX;
+        }
+    }
+
     #[test]
     fn agrees_with_a_sorted_list() {
         let mut random = fastrand::Rng::with_seed(5);
@@ -118,7 +132,7 @@ mod tests {
             match random.u8(..10) {
                 0..6 => {
                     assert_eq!(
-                        queue.push(priority).map(|place| *place = Some(value)).is_some(),
+                        queue.push(priority).map(|place| *place = value).is_some(),
                         model.len() < 9
                     );
                     model.extend((model.len() < 9).then_some((priority, value)));

@@ -49,7 +49,7 @@ impl Checksums {
     }
 
     /// Takes in the next bytes of the payload.
-    #[inline]
+    #[inline(always)]
     pub fn update(&mut self, bytes: &[u8]) {
         (self.udp, self.can) =
             (self.udp.map(|crc| crc32(crc, bytes)), self.can.map(|crc| crc16(crc, bytes)));

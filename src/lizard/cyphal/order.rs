@@ -37,6 +37,11 @@ impl Waiting {
         Ok(self.0.insert(state, place, (transfer, until)).is_ok())
     }
 
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// When the first wait ends.
     pub fn due_at(&self) -> Instant {
         self.0.iter().map(|(_, until)| *until).min().unwrap_or(Instant::NEVER)

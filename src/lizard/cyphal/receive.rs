@@ -154,6 +154,10 @@ impl Reassembler {
     /// A transfer that was held back for a gap, once that is filled or has lasted too long.
     #[inline]
     pub fn release(&mut self, now: Instant) -> Option<Received> {
+        if self.waiting.is_empty() { None } else { self.release_next(now) }
+    }
+
+    fn release_next(&mut self, now: Instant) -> Option<Received> {
         loop {
             let follows_gap = |metadata: &Metadata| {
                 let listener =
@@ -188,7 +192,7 @@ impl Reassembler {
     }
 
     /// Takes a Cyphal/UDP datagram. The payload of a transfer is slices of its datagrams.
-    #[inline]
+    #[inline(always)]
     pub fn datagram(&mut self, now: Instant, interface: u8, datagram: Shared) -> Option<Received> {
         let header = match Header::decode(&datagram) {
             Ok(header) if datagram.len() > Header::SIZE => header,
@@ -278,7 +282,7 @@ impl Reassembler {
     }
 
     /// Takes a Cyphal/CAN frame. The payload of a transfer is copied once, into `memory`.
-    #[inline]
+    #[inline(always)]
     pub fn can_frame(
         &mut self,
         now: Instant,
@@ -306,6 +310,7 @@ impl Reassembler {
         if tail & can::LAST == 0 { None } else { self.finish_can(place, tail) }
     }
 
+    #[inline(always)]
     fn finish_can(&mut self, place: usize, tail: u8) -> Option<Received> {
         let partial = self.frames.remove(place)?;
         let metadata =
@@ -320,7 +325,7 @@ impl Reassembler {
         self.deliver(listener, session, metadata, timestamp, payload.into())
     }
 
-    #[inline]
+    #[inline(always)]
     fn first_can_frame(
         &mut self,
         now: Instant,
@@ -463,7 +468,9 @@ impl Reassembler {
         let session =
             Session::new(metadata.source.unwrap_or(u16::MAX), metadata, carrier, timestamp);
         let place = sessions.binary_search_by_key(&session.source, |session| session.source);
-        if place.is_ok_and(|place| !sessions[place].admits(&session, rules)) {
+        if let Ok(place) = place
+            && !sessions[place].admits(&session, rules)
+        {
             return count(&mut self.drops.duplicate);
         }
         Some(Update {

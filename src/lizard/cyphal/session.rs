@@ -40,7 +40,7 @@ impl Session {
     }
 
     /// Whether `next` is a new transfer, rather than a copy or a straggler.
-    #[inline]
+    #[inline(always)]
     pub fn admits(&self, next: &Self, rules: &Subscription) -> bool {
         let past = |time: Duration| {
             time.is_zero()

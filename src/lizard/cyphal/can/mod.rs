@@ -75,7 +75,7 @@ fn port_bits(port: Port, destination: Option<u16>) -> u32 {
 }
 
 /// What an identifier says, with no transfer-ID yet, unless it is not Cyphal v1.0.
-#[inline]
+#[inline(always)]
 pub(super) fn decode(id: u32) -> Option<Metadata> {
     let (source, service) = ((id & 0x7f) as u16, (id >> 14 & 0x1ff) as u16);
     let (port, source, destination) = match id & SERVICE != 0 {
