@@ -310,7 +310,7 @@ impl Reassembler {
         if tail & can::LAST == 0 { None } else { self.finish_can(place, tail) }
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn finish_can(&mut self, place: usize, tail: u8) -> Option<Received> {
         let partial = self.frames.remove(place)?;
         let metadata =
@@ -325,7 +325,7 @@ impl Reassembler {
         self.deliver(listener, session, metadata, timestamp, payload.into())
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn first_can_frame(
         &mut self,
         now: Instant,

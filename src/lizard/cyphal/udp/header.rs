@@ -1,6 +1,6 @@
 //! The header of a datagram, version 1. Nothing outside this file knows its bytes.
 
-use super::super::crc::{CRC16_START, crc16};
+use super::super::crc::crc16;
 use super::super::{Metadata, Port};
 use crate::transport::Priority;
 
@@ -53,8 +53,8 @@ impl Header {
         bytes[8..16].copy_from_slice(&transfer_id.to_le_bytes());
         bytes[16..20]
             .copy_from_slice(&(self.index | if self.is_last { LAST } else { 0 }).to_le_bytes());
-        let crc = crc16(CRC16_START, &bytes[..22]);
-        bytes[22..].copy_from_slice(&crc.to_be_bytes());
+        let crc = crc_of(&bytes);
+        bytes[22..].copy_from_slice(&crc);
         bytes
     }
 
@@ -65,7 +65,7 @@ impl Header {
             return Err(BadHeader::Version);
         }
         let bytes: &[u8; Self::SIZE] = datagram.first_chunk().ok_or(BadHeader::Malformed)?;
-        if crc16(CRC16_START, &bytes[..22]).to_be_bytes() != bytes[22..] {
+        if crc_of(bytes) != bytes[22..] {
             return Err(BadHeader::Crc);
         }
         let half = |at: usize| u16::from_le_bytes([bytes[at], bytes[at + 1]]);
@@ -88,4 +88,16 @@ impl Header {
             Err(BadHeader::Malformed)
         }
     }
+}
+
+/// The CRC of all but a header's last two bytes.
+///
+/// The library is twice as quick on whole blocks of 16. Starting from zero, leading zeros change
+/// nothing, and inverting the first two bytes stands for the usual start.
+#[inline(always)]
+fn crc_of(header: &[u8; Header::SIZE]) -> [u8; 2] {
+    let mut blocks = [0; 32];
+    blocks[10..].copy_from_slice(&header[..22]);
+    (blocks[10], blocks[11]) = (!header[0], !header[1]);
+    crc16(0, &blocks).to_be_bytes()
 }
