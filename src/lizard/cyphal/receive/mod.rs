@@ -1,15 +1,15 @@
 //! Frames of any interface in, transfers out.
 
+mod datagrams;
+mod frames;
+
 use core::time::Duration;
 
 use twinlane_media::Instant;
-use twinlane_memory::{List, OutOfMemory, Pool, Scattered, Shared};
+use twinlane_memory::{List, OutOfMemory, Pool, Scattered};
 
-use super::crc::{CRC32_RESIDUE, crc32};
 use super::order::Waiting;
 use super::session::{Carrier, Session};
-use super::udp::partial::Failure;
-use super::udp::{BadHeader, Header};
 use super::{Metadata, Port, Protocol, Received, can, udp};
 
 /// The customary transfer-ID timeout.
@@ -189,204 +189,6 @@ impl Reassembler {
     /// What it has dropped.
     pub fn drops(&self) -> Drops {
         self.drops
-    }
-
-    /// Takes a Cyphal/UDP datagram. The payload of a transfer is slices of its datagrams.
-    #[inline(always)]
-    pub fn datagram(&mut self, now: Instant, interface: u8, datagram: Shared) -> Option<Received> {
-        let header = match Header::decode(&datagram) {
-            Ok(header) if datagram.len() > Header::SIZE => header,
-            Ok(_) | Err(BadHeader::Malformed) => return count(&mut self.drops.malformed),
-            Err(BadHeader::Version) => return count(&mut self.drops.version),
-            Err(BadHeader::Crc) => return count(&mut self.drops.header_crc),
-        };
-        let (metadata, end) = (header.metadata, datagram.len());
-        let listener = self.listener(&metadata)?;
-        let body = datagram.into_slice(Header::SIZE..end);
-        if header.index > 0 || !header.is_last {
-            return self.part_of_many(now, interface, listener, &header, body);
-        }
-        // A copy from another interface is not worth a CRC.
-        let session = self.judge(listener, &metadata, Carrier::Udp, now)?;
-        let Some(len) = body.len().checked_sub(udp::CRC_SIZE) else {
-            return count(&mut self.drops.malformed);
-        };
-        if crc32(0, &body) != CRC32_RESIDUE {
-            return count(&mut self.drops.payload_crc);
-        }
-        let payload = body.into_slice(0..len.min(self.listeners[listener].rules.extent));
-        self.deliver(listener, session, metadata, now, payload.into())
-    }
-
-    fn part_of_many(
-        &mut self,
-        now: Instant,
-        interface: u8,
-        listener: usize,
-        header: &Header,
-        body: Shared,
-    ) -> Option<Received> {
-        let (metadata, rules) = (header.metadata, self.listeners[listener].rules);
-        let own = |partial: &udp::partial::Partial| {
-            partial.interface == interface && partial.is_of(&metadata)
-        };
-        let place = match self.datagrams.iter().rposition(own) {
-            Some(place) if now - self.datagrams[place].touched <= rules.longest_pause() => place,
-            _ => {
-                self.judge(listener, &metadata, Carrier::Udp, now)?;
-                self.abandon(
-                    |partial| {
-                        partial.is_of(&metadata) && now - partial.touched > rules.longest_pause()
-                    },
-                    |_| false,
-                );
-                if self.datagrams.len() >= self.most_partial {
-                    self.shed(Protocol::Udp, None);
-                }
-                let partial = udp::partial::Partial::new(metadata, interface, rules.extent, now);
-                self.datagrams
-                    .push(&self.state, partial)
-                    .ok()
-                    .or_else(|| count(&mut self.drops.exhausted))?;
-                self.datagrams.len() - 1
-            }
-        };
-        let partial = &mut self.datagrams[place];
-        partial.touched = now;
-        let (added, started) = (partial.add(header, body, &self.state), partial.started);
-        let payload = added.and_then(|()| {
-            match (self.datagrams[place].is_complete(), self.datagrams.len()) {
-                (true, _) => {
-                    self.datagrams.remove(place).ok_or(Failure::Incomplete)?.finish(&self.state)
-                }
-                (false, 1) => Err(Failure::Incomplete),
-                (false, _) => {
-                    let copies = self.datagrams.iter().filter(|partial| partial.is_of(&metadata));
-                    udp::partial::Partial::merge(copies, &self.state).ok_or(Failure::Incomplete)
-                }
-            }
-        });
-        let payload = match payload {
-            Ok(payload) => payload,
-            Err(Failure::Incomplete) => return None,
-            Err(Failure::Duplicate) => return count(&mut self.drops.duplicate),
-            Err(Failure::Malformed) => return count(&mut self.drops.malformed),
-            Err(Failure::Crc) => return count(&mut self.drops.payload_crc),
-            Err(Failure::Memory) => return count(&mut self.drops.exhausted),
-        };
-        let copies = self.datagrams.iter().filter(|partial| partial.is_of(&metadata));
-        let timestamp = copies.fold(started, |earliest, partial| earliest.min(partial.started));
-        self.datagrams.retain(|partial| !partial.is_of(&metadata));
-        let session = self.judge(listener, &metadata, Carrier::Udp, timestamp)?;
-        self.deliver(listener, session, metadata, timestamp, payload)
-    }
-
-    /// Takes a Cyphal/CAN frame. The payload of a transfer is copied once, into `memory`.
-    #[inline(always)]
-    pub fn can_frame(
-        &mut self,
-        now: Instant,
-        interface: u8,
-        frame: &[u8],
-        memory: &Pool,
-    ) -> Option<Received> {
-        let Some((id, [data @ .., tail])) = frame.split_first_chunk() else {
-            return count(&mut self.drops.malformed);
-        };
-        let (id, tail) = (u32::from_le_bytes(*id), *tail);
-        if tail & can::FIRST != 0 {
-            return self.first_can_frame(now, interface, id, data, tail, memory);
-        }
-        let place = self
-            .frames
-            .iter()
-            .rposition(|partial| partial.id == id && partial.interface == interface);
-        let Some(place) = place.filter(|place| self.frames[*place].add(data, tail)) else {
-            let metadata = can::decode(id).or_else(|| count(&mut self.drops.malformed))?;
-            self.listener(&metadata)?;
-            return count(&mut self.drops.out_of_sequence);
-        };
-        self.frames[place].touched = now;
-        if tail & can::LAST == 0 { None } else { self.finish_can(place, tail) }
-    }
-
-    #[inline(never)]
-    fn finish_can(&mut self, place: usize, tail: u8) -> Option<Received> {
-        let partial = self.frames.remove(place)?;
-        let metadata =
-            Metadata { transfer_id: (tail & can::TRANSFER_ID).into(), ..can::decode(partial.id)? };
-        let (listener, timestamp) = (self.listener(&metadata)?, partial.started);
-        let session =
-            self.judge(listener, &metadata, Carrier::Can(partial.interface), timestamp)?;
-        if !partial.is_sound() {
-            return count(&mut self.drops.payload_crc);
-        }
-        let payload = partial.finish().or_else(|| count(&mut self.drops.exhausted))?;
-        self.deliver(listener, session, metadata, timestamp, payload.into())
-    }
-
-    #[inline(never)]
-    fn first_can_frame(
-        &mut self,
-        now: Instant,
-        interface: u8,
-        id: u32,
-        data: &[u8],
-        tail: u8,
-        memory: &Pool,
-    ) -> Option<Received> {
-        let single = tail & can::LAST != 0;
-        let decoded = can::decode(id)
-            .filter(|metadata| data.len() < 64 && (single || metadata.source.is_some()));
-        let metadata = Metadata {
-            transfer_id: (tail & can::TRANSFER_ID).into(),
-            ..decoded.or_else(|| count(&mut self.drops.malformed))?
-        };
-        // That is how the protocol before Cyphal begins a transfer.
-        if tail & can::TOGGLE == 0 {
-            return count(&mut self.drops.version);
-        }
-        let listener = self.listener(&metadata)?;
-        let rules = self.listeners[listener].rules;
-        if single {
-            let session = self.judge(listener, &metadata, Carrier::Can(interface), now)?;
-            let payload = memory
-                .copy_of(&data[..data.len().min(rules.extent)])
-                .ok()
-                .or_else(|| count(&mut self.drops.exhausted))?;
-            return self.deliver(listener, session, metadata, now, payload.freeze().into());
-        }
-        if let Some(place) = self
-            .frames
-            .iter()
-            .position(|partial| partial.id == id && partial.interface == interface)
-        {
-            if self.frames[place].is_only(data, tail)
-                && now - self.frames[place].touched <= rules.longest_pause()
-            {
-                return count(&mut self.drops.duplicate);
-            }
-            self.frames.remove(place);
-            self.drops.abandoned += 1;
-        } else if self.frames.len() >= self.most_partial {
-            self.shed(Protocol::Can, None);
-        }
-        let size = rules
-            .extent
-            .saturating_add(can::CRC_SIZE)
-            .max(can::partial::LEAST_BUFFER)
-            .min(memory.largest());
-        let buffer = memory.buffer(size).ok().or_else(|| {
-            self.shed(Protocol::Can, Some(interface)).then(|| memory.buffer(size).ok())?
-        });
-        let stored = buffer.and_then(|buffer| {
-            let mut partial =
-                can::partial::Partial::new(id, interface, now, rules.extent, buffer, tail);
-            partial.add(data, tail);
-            self.frames.push(&self.state, partial).ok()
-        });
-        self.drops.exhausted += u64::from(stored.is_none());
-        None
     }
 
     /// Gives up the unfinished transfers that have paused for too long.
