@@ -228,7 +228,7 @@ impl<M: Media, const INTERFACES: usize, const QUEUE: usize> Node<M, INTERFACES, 
 
     /// Does a bounded amount of work: receives into the ports' inboxes, and sends what waits.
     pub fn poll(&mut self, now: Instant) {
-        let mut store = |transfer: Received| {
+        let store = |transfer: Received| {
             if let Ok(place) =
                 self.inboxes.binary_search_by_key(&transfer.metadata.port, |inbox| inbox.port)
             {
@@ -236,20 +236,14 @@ impl<M: Media, const INTERFACES: usize, const QUEUE: usize> Node<M, INTERFACES, 
                     u64::from(self.inboxes[place].push(transfer, self.config.inbox, &self.state));
             }
         };
-        self.interfaces.iter_mut().for_each(|interface| {
-            interface.poll(now, &mut self.reassembler, &self.state, &mut store)
-        });
-        core::iter::from_fn(|| self.reassembler.release(now)).for_each(store);
+        receive_all(&mut self.interfaces, &mut self.reassembler, &self.state, now, store);
         self.keep_time(now);
     }
 
     /// As [`poll`](Self::poll), but gives each transfer to `deliver` in place of an inbox.
     #[inline]
-    pub fn poll_with(&mut self, now: Instant, mut deliver: impl FnMut(Received)) {
-        self.interfaces.iter_mut().for_each(|interface| {
-            interface.poll(now, &mut self.reassembler, &self.state, &mut deliver)
-        });
-        core::iter::from_fn(|| self.reassembler.release(now)).for_each(deliver);
+    pub fn poll_with(&mut self, now: Instant, deliver: impl FnMut(Received)) {
+        receive_all(&mut self.interfaces, &mut self.reassembler, &self.state, now, deliver);
         self.keep_time(now);
     }
 
@@ -340,19 +334,22 @@ impl<M: Media, const QUEUE: usize> Interface<M, QUEUE> {
         let mut filters = reassembler.ports().filter_map(|port| protocol.filter(port, node));
         self.leg.media_mut().set_filters(&mut filters).map_err(|_| Error::Filter(self.id))
     }
+}
 
-    #[inline]
-    fn poll(
-        &mut self,
-        now: Instant,
-        reassembler: &mut Reassembler,
-        state: &Pool,
-        deliver: &mut impl FnMut(Received),
-    ) {
-        let (protocol, interface) = (*self.leg.lizard(), self.id.0);
-        self.leg
-            .poll(now, &mut Reception { now, protocol, interface, reassembler, state, deliver });
+/// Delivers what the interfaces have, and then what no longer waits behind a gap.
+#[inline]
+fn receive_all<M: Media, const QUEUE: usize>(
+    interfaces: &mut [Interface<M, QUEUE>],
+    reassembler: &mut Reassembler,
+    state: &Pool,
+    now: Instant,
+    mut deliver: impl FnMut(Received),
+) {
+    for Interface { id, leg, .. } in interfaces {
+        let (protocol, interface, deliver) = (*leg.lizard(), id.0, &mut deliver);
+        leg.poll(now, &mut Reception { now, protocol, interface, reassembler, state, deliver });
     }
+    core::iter::from_fn(|| reassembler.release(now)).for_each(deliver);
 }
 
 struct Reception<'a, F> {
