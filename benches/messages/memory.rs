@@ -5,8 +5,8 @@ use std::hint::black_box;
 use std::rc::Rc;
 use std::time::Duration;
 
-use twinlane::media::{Counters, Instant, Limits, Link, Media, Receiver, TxItem};
-use twinlane::memory::{Pool, PoolMonitor, SizeClass, View};
+use twinlane::media::{Counters, Frames, Instant, Limits, Link, Media, Receiver, TxItem};
+use twinlane::memory::{Pool, PoolMonitor, SizeClass, View, copy_short};
 use twinlane::message::{Envelope, Node, Port, Priority, Protocol, Subscription};
 
 use crate::{Bus, Case};
@@ -16,12 +16,14 @@ pub const SUBJECT: u16 = 100;
 pub const PAUSE: Duration = Duration::from_secs(3);
 
 /// The frames of transfers with consecutive IDs.
-pub type Recording = Rc<Vec<Vec<Vec<u8>>>>;
+pub type Recording = Rc<[Vec<Vec<u8>>]>;
 
-/// Walks what it sends as a NIC's descriptors or a CAN controller's mailboxes would, and at each
-/// poll receives one recorded transfer, by a copy.
+/// Walks each item as a NIC's descriptors would, copies injected and CAN frames to a mailbox, and
+/// at each poll receives one recorded transfer, by a copy.
 struct Nic {
     bus: Bus,
+    limits: Limits,
+    mailbox: [u8; 1432],
     memory: Pool,
     tape: Option<Rc<RefCell<Vec<Vec<u8>>>>>,
     replay: Recording,
@@ -30,8 +32,7 @@ struct Nic {
 
 impl Media for Nic {
     fn limits(&self) -> Limits {
-        let (frame, run) = [(1432, 45), (4 + 8, 32), (4 + 64, 32)][self.bus as usize];
-        Limits { frame, run, placement: None }
+        self.limits
     }
 
     fn tx_memory(&self) -> &Pool {
@@ -51,7 +52,6 @@ impl Media for Nic {
     }
 
     fn submit(&mut self, _: Instant, items: &mut dyn Iterator<Item = TxItem>) {
-        let mut mailbox = [0; 4 + 64];
         while let Some(item) = &items.next() {
             for frame in 0..item.frames() {
                 if let Some(tape) = &self.tape {
@@ -61,11 +61,24 @@ impl Media for Nic {
                 } else if self.bus == Bus::Udp {
                     item.frame_spans(frame, |span| _ = black_box(span));
                 } else {
-                    item.copy_frame(frame, &mut mailbox);
-                    black_box(&mailbox);
+                    item.copy_frame(frame, &mut self.mailbox);
+                    black_box(&self.mailbox);
                 }
             }
         }
+    }
+
+    fn injects(&self) -> bool {
+        true
+    }
+
+    #[inline(always)]
+    fn inject(&mut self, frames: Frames<'_>) -> bool {
+        for frame in frames.bytes.chunks(frames.size) {
+            copy_short(&mut self.mailbox[..frame.len()], frame);
+            black_box(&self.mailbox);
+        }
+        true
     }
 
     fn poll(&mut self, _: Instant, receiver: &mut dyn Receiver) {
@@ -93,8 +106,11 @@ fn node(
     for _ in 0..interfaces {
         let classes = [(128, 64), (2048, 1024), (128 << 10, 4), (2 << 20, 4)]
             .map(|(size, count)| SizeClass { size, count });
+        let (frame, run) = [(1432, 45), (4 + 8, 32), (4 + 64, 32)][bus as usize];
         let nic = Nic {
             bus,
+            limits: Limits { frame, run, placement: None },
+            mailbox: [0; 1432],
             memory: Pool::in_pages(&classes).unwrap(),
             tape: tape.clone(),
             replay: replay.clone(),
@@ -116,7 +132,8 @@ pub fn envelope(transfer_id: u64) -> Envelope {
     }
 }
 
-fn sender(mut node: Node<Nic>, payload: &[u8]) -> Case {
+/// By the queue, as each transfer of a burst goes.
+fn queuer(mut node: Node<Nic>, payload: &[u8]) -> Case {
     let (payload, mut transfer_id) = (payload.to_vec(), 0);
     Box::new(move || {
         let queued = node.queue(&envelope(transfer_id), &[black_box(&payload)]);
@@ -128,14 +145,21 @@ fn sender(mut node: Node<Nic>, payload: &[u8]) -> Case {
 
 pub fn record(bus: Bus, payload: &[u8]) -> Recording {
     let tape = Rc::<RefCell<_>>::default();
-    let mut send = sender(node(Some(9), bus, 1, Some(tape.clone()), &Rc::default()), payload);
-    Rc::new(
-        (0..if payload.len() > 5000 { 2 } else { 32 }).map(|_| (send(), tape.take()).1).collect(),
-    )
+    let mut send = queuer(node(Some(9), bus, 1, Some(tape.clone()), &Rc::default()), payload);
+    (0..if payload.len() > 5000 { 2 } else { 32 }).map(|_| (send(), tape.take()).1).collect()
+}
+
+pub fn queue(bus: Bus, interfaces: usize, payload: &[u8]) -> Case {
+    queuer(node(Some(9), bus, interfaces, None, &Rc::default()), payload)
 }
 
 pub fn send(bus: Bus, interfaces: usize, payload: &[u8]) -> Case {
-    sender(node(Some(9), bus, interfaces, None, &Rc::default()), payload)
+    let mut node = node(Some(9), bus, interfaces, None, &Rc::default());
+    let (payload, mut transfer_id) = (payload.to_vec(), 0);
+    Box::new(move || {
+        transfer_id += 1;
+        node.send(Instant(0), &envelope(transfer_id), &[black_box(&payload)]).is_ok()
+    })
 }
 
 pub fn receive(bus: Bus, interfaces: usize, size: usize, recording: &Recording) -> Case {

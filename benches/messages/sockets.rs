@@ -43,7 +43,13 @@ fn nodes(interfaces: usize, size: usize, burst: usize) -> Case {
     Box::new(move || {
         for _ in 0..burst {
             transfer_id += 1;
-            sender.queue(&envelope(transfer_id), &[&payload]).unwrap();
+            let (envelope, fragments) = (envelope(transfer_id), &[&payload[..]]);
+            if burst == 1 {
+                sender.send(Instant(0), &envelope, fragments)
+            } else {
+                sender.queue(&envelope, fragments)
+            }
+            .unwrap();
         }
         sender.flush(Instant(0));
         let mut delivered = 0;

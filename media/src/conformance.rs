@@ -17,7 +17,7 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use twinlane_memory::{Gather, LiveView, Mapping, Shared, Span, View};
 
-use crate::{Body, Instant, Link, Media, Receiver, Route, Run, TxItem};
+use crate::{Body, Frames, Instant, Link, Media, Receiver, Route, Run, TxItem};
 
 /// What a media's frames and path are like.
 #[derive(Clone, Copy, Debug)]
@@ -49,7 +49,8 @@ impl Profile {
 /// # Panics
 /// When a check fails.
 pub fn check<A: Media, B: Media>(profile: Profile, mut pair: impl FnMut() -> (A, B)) {
-    let checks: [fn(&mut Bench<A, B>); 8] = [
+    let checks: [fn(&mut Bench<A, B>); 9] = [
+        injected_frames_arrive_one_by_one,
         the_frames_of_a_run_arrive_one_by_one,
         frames_arrive_whole_and_in_order,
         what_is_not_taken_stays_with_the_caller,
@@ -316,4 +317,19 @@ fn the_frames_of_a_run_arrive_one_by_one<A: Media, B: Media>(bench: &mut Bench<A
             "a run changed"
         );
     }
+}
+
+fn injected_frames_arrive_one_by_one<A: Media, B: Media>(bench: &mut Bench<A, B>) {
+    if !bench.a.injects() {
+        return;
+    }
+    let limits = bench.a.limits();
+    let size = limits.frame.min(100);
+    let mut frames: Vec<_> = (1..limits.run.min(3)).map(|seed| bench.frame(seed, size)).collect();
+    frames.push(bench.frame(0, size.min(9)));
+    let bytes = frames.concat();
+    assert!(bench.a.inject(Frames { bytes: &bytes, size, route: Route::to(0) }), "refused");
+    bench.until("the frames arrive", |bench| bench.inbox.frames.len() == frames.len());
+    assert!(bench.inbox.frames.iter().map(|frame| frame.to_vec()).eq(frames), "a frame changed");
+    assert_eq!((bench.a.counters().sent, bench.a.counters().bytes_sent), (1, bytes.len() as u64));
 }

@@ -22,6 +22,17 @@ impl Route {
     }
 }
 
+/// Whole frames, back to back, that a media may only borrow.
+#[derive(Clone, Copy, Debug)]
+pub struct Frames<'a> {
+    /// All of them.
+    pub bytes: &'a [u8],
+    /// The length of each but the last.
+    pub size: usize,
+    /// Where they go.
+    pub route: Route,
+}
+
 /// How one item divides into frames.
 ///
 /// The item's framing holds each frame's header and trailer in turn, and then the tail. The

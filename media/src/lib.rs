@@ -40,7 +40,7 @@ mod time;
 #[cfg(feature = "udp")]
 pub mod udp;
 
-pub use item::{Route, Run, TxItem};
+pub use item::{Frames, Route, Run, TxItem};
 pub use media::{Counters, Filter, FilterError, Limits, Link, Media};
 pub use receive::{Body, InMemory, Receiver};
 pub use time::Instant;

@@ -4,7 +4,7 @@ use core::error::Error;
 
 use twinlane_memory::{Pool, PoolMonitor, View};
 
-use crate::{Instant, Receiver, TxItem};
+use crate::{Frames, Instant, Receiver, TxItem};
 
 /// The largest items that a media takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -82,6 +82,13 @@ impl Counters {
         self.accepted - self.sent - self.failed
     }
 
+    /// Accepts and completes injected frames.
+    #[inline]
+    pub fn count_injected(&mut self, frames: Frames<'_>) {
+        (self.accepted, self.sent) = (self.accepted + 1, self.sent + 1);
+        self.bytes_sent += frames.bytes.len() as u64;
+    }
+
     /// Completes an item as sent.
     #[inline]
     pub fn count_sent(&mut self, item: &TxItem) {
@@ -129,6 +136,19 @@ pub trait Media {
     /// Takes as many items as it has room for, and starts to send them. It owns what it takes;
     /// the rest stays with the caller. While the link is not up it takes none.
     fn submit(&mut self, now: Instant, items: &mut dyn Iterator<Item = TxItem>);
+
+    /// Whether [`inject`](Self::inject) is worth trying: the media has it, is up, and holds no item
+    /// that frames would overtake.
+    fn injects(&self) -> bool {
+        false
+    }
+
+    /// Sends frames within the limits before it returns, as a write to a socket or a mailbox does,
+    /// which saves a small transfer most of its cost. It takes all of them, as one item, or none.
+    fn inject(&mut self, frames: Frames<'_>) -> bool {
+        let _ = frames;
+        false
+    }
 
     /// Does a bounded amount of work: connects, goes on sending, and hands over what arrived.
     /// All that one call hands over is of the epoch that [`link`](Self::link) gave before it.
@@ -201,6 +221,14 @@ impl<M: Media + ?Sized> Media for alloc::boxed::Box<M> {
 
     fn submit(&mut self, now: Instant, items: &mut dyn Iterator<Item = TxItem>) {
         (**self).submit(now, items);
+    }
+
+    fn injects(&self) -> bool {
+        (**self).injects()
+    }
+
+    fn inject(&mut self, frames: Frames<'_>) -> bool {
+        (**self).inject(frames)
     }
 
     fn poll(&mut self, now: Instant, receiver: &mut dyn Receiver) {

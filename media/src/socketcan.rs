@@ -11,7 +11,9 @@ use rustix::io::Errno;
 use socketcan::{CanFdSocket, Socket, SocketOptions};
 use twinlane_memory::{Pool, PoolMonitor, SizeClass, View};
 
-use crate::{Counters, Filter, FilterError, Instant, Limits, Link, Media, Receiver, TxItem};
+use crate::{
+    Counters, Filter, FilterError, Frames, Instant, Limits, Link, Media, Receiver, TxItem,
+};
 
 const ID_SIZE: usize = 4;
 /// Where the data starts in the kernel's frames, and the sizes of those.
@@ -70,12 +72,10 @@ impl SocketCan {
         })
     }
 
-    fn write(&self, item: &TxItem) -> Result<(), Errno> {
+    /// Sends the frame that `fill` copies, and gives the length of.
+    fn write(&self, fill: impl FnOnce(&mut [u8]) -> usize) -> Result<(), Errno> {
         let mut frame = [0; FD_SIZE];
-        let len = item
-            .copy_frame(0, &mut frame[DATA - ID_SIZE..])
-            .checked_sub(ID_SIZE)
-            .ok_or(Errno::INVAL)?;
+        let len = fill(&mut frame[DATA - ID_SIZE..]).checked_sub(ID_SIZE).ok_or(Errno::INVAL)?;
         let id = u32::from_le_bytes([frame[4], frame[5], frame[6], frame[7]]) & !FLAGS | EXTENDED;
         let (size, flags) =
             if self.format == Format::Fd { (FD_SIZE, BIT_RATE_SWITCH) } else { (CLASSIC_SIZE, 0) };
@@ -137,7 +137,7 @@ impl Media for SocketCan {
         {
             let result = match self.limits().allow(&item) {
                 true if now > item.route.deadline => Err(Errno::TIMEDOUT),
-                true => self.write(&item),
+                true => self.write(|frame| item.copy_frame(0, frame)),
                 false => Err(Errno::MSGSIZE),
             };
             match result {
@@ -147,6 +147,24 @@ impl Media for SocketCan {
             }
             self.fault = result.err().map(Into::into);
         }
+    }
+
+    fn injects(&self) -> bool {
+        self.held.is_none()
+    }
+
+    fn inject(&mut self, frames: Frames<'_>) -> bool {
+        let len = frames.bytes.len();
+        let fill = |frame: &mut [u8]| {
+            frame[..len].copy_from_slice(frames.bytes);
+            len
+        };
+        let sent = len <= frames.size.min(self.limits().frame) && self.write(fill).is_ok();
+        if sent {
+            self.counters.count_injected(frames);
+            self.fault = None;
+        }
+        sent
     }
 
     fn poll(&mut self, now: Instant, receiver: &mut dyn Receiver) {

@@ -83,6 +83,26 @@ impl Buffer {
         let buffer = ManuallyDrop::new(self);
         Shared { start: buffer.start, len: buffer.len, owner: Some(buffer.owner) }
     }
+
+    /// Freezes it, and gives `take` each `size` bytes of `range` in turn. That is quicker than
+    /// slicing, as the references are counted all at once.
+    ///
+    /// # Panics
+    /// If `range` is out of bounds, or `size` is zero.
+    #[inline]
+    pub fn share_out(self, range: Range<usize>, size: usize, mut take: impl FnMut(Shared)) {
+        let Some(others) = self[range.clone()].chunks(size).len().checked_sub(1) else { return };
+        let (buffer, end) = (ManuallyDrop::new(self), range.end);
+        // SAFETY: this was the only reference. Each part that is still to be made keeps the block
+        // alive, and lies within it.
+        unsafe {
+            buffer.owner.as_ref().others.store(others, Relaxed);
+            for at in range.step_by(size) {
+                let (start, len) = (buffer.start.add(at), size.min(end - at));
+                take(Shared { start, len, owner: Some(buffer.owner) });
+            }
+        }
+    }
 }
 
 impl Deref for Buffer {

@@ -55,4 +55,4 @@ pub use pages::HUGE_PAGE;
 pub use pool::{LayoutError, OutOfMemory, Pool, PoolMonitor, Statistics};
 pub use region::Region;
 pub use scattered::Scattered;
-pub use span::{Span, SpanMut, copy_short};
+pub use span::{Span, SpanMut, concatenate, copy_short};

@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use core::fmt;
-use core::marker::PhantomData;
+
 use core::ops::{Deref, DerefMut};
 use core::ptr::NonNull;
 
@@ -13,15 +13,21 @@ use crate::{Buffer, OutOfMemory, Pool};
 pub struct List<T> {
     /// Aligned for the values, and never read as bytes while it holds any.
     block: Option<Buffer>,
+    /// That of the block, or dangling.
+    start: NonNull<T>,
     len: usize,
-    values: PhantomData<T>,
 }
+
+// SAFETY: a list owns its values, as a `Vec` does.
+unsafe impl<T: Send> Send for List<T> {}
+// SAFETY: as for `Send`.
+unsafe impl<T: Sync> Sync for List<T> {}
 
 impl<T> List<T> {
     /// An empty list.
     pub const fn new() -> Self {
         const { assert!(size_of::<T>() > 0) };
-        Self { block: None, len: 0, values: PhantomData }
+        Self { block: None, start: NonNull::dangling(), len: 0 }
     }
 
     /// Makes room for `capacity` values in all.
@@ -36,10 +42,10 @@ impl<T> List<T> {
         }
         // SAFETY: the new block has room for the values, which move there from the old one.
         unsafe {
-            self.start().copy_to_nonoverlapping(block.start().cast(), self.len);
-            self.start().write_bytes(0, self.len);
+            self.start.copy_to_nonoverlapping(block.start().cast(), self.len);
+            self.start.write_bytes(0, self.len);
         }
-        self.block = Some(block);
+        (self.start, self.block) = (block.start().cast(), Some(block));
         Ok(())
     }
 
@@ -47,16 +53,19 @@ impl<T> List<T> {
     ///
     /// # Panics
     /// If `place` is past the end.
-    #[inline]
+    #[inline(always)]
     pub fn insert(&mut self, pool: &Pool, place: usize, value: T) -> Result<(), OutOfMemory> {
         assert!(place <= self.len, "the place is past the end");
-        if self.len == self.block.as_ref().map_or(0, |block| block.len_only() / size_of::<T>()) {
-            self.reserve(pool, (self.len * 2).max(4))
-                .or_else(|_| self.reserve(pool, self.len + 1))?;
+        if self
+            .block
+            .as_ref()
+            .is_none_or(|block| block.len_only() < (self.len + 1) * size_of::<T>())
+        {
+            self.grow(pool)?;
         }
         // SAFETY: there is room for one more.
         unsafe {
-            let slot = self.start().add(place);
+            let slot = self.start.add(place);
             if place < self.len {
                 slot.copy_to(slot.add(1), self.len - place);
             }
@@ -67,7 +76,7 @@ impl<T> List<T> {
     }
 
     /// Appends `value`.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, pool: &Pool, value: T) -> Result<(), OutOfMemory> {
         self.insert(pool, self.len, value)
     }
@@ -79,7 +88,7 @@ impl<T> List<T> {
         // SAFETY: the value is there, and no longer counted. Its padding is uninitialised, which
         // the block's next user must not see.
         unsafe {
-            let slot = self.start().add(self.len);
+            let slot = self.start.add(self.len);
             let value = slot.read();
             slot.write_bytes(0, 1);
             Some(value)
@@ -87,7 +96,7 @@ impl<T> List<T> {
     }
 
     /// Takes the value at `place`, if there is one, and closes the gap.
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, place: usize) -> Option<T> {
         if self.len.checked_sub(place)?.checked_sub(1)? > 0 {
             self[place..].rotate_left(1);
@@ -115,9 +124,9 @@ impl<T> List<T> {
         self.truncate(kept);
     }
 
-    #[inline]
-    fn start(&self) -> NonNull<T> {
-        self.block.as_ref().map_or(NonNull::dangling(), |block| block.start().cast())
+    #[cold]
+    fn grow(&mut self, pool: &Pool) -> Result<(), OutOfMemory> {
+        self.reserve(pool, (self.len * 2).max(4)).or_else(|_| self.reserve(pool, self.len + 1))
     }
 }
 
@@ -127,7 +136,7 @@ impl<T> Deref for List<T> {
     #[inline]
     fn deref(&self) -> &[T] {
         // SAFETY: the first `len` values are there.
-        unsafe { NonNull::slice_from_raw_parts(self.start(), self.len).as_ref() }
+        unsafe { NonNull::slice_from_raw_parts(self.start, self.len).as_ref() }
     }
 }
 
@@ -135,7 +144,7 @@ impl<T> DerefMut for List<T> {
     #[inline]
     fn deref_mut(&mut self) -> &mut [T] {
         // SAFETY: as for `deref`, and the block is ours alone.
-        unsafe { NonNull::slice_from_raw_parts(self.start(), self.len).as_mut() }
+        unsafe { NonNull::slice_from_raw_parts(self.start, self.len).as_mut() }
     }
 }
 
@@ -153,7 +162,9 @@ impl<T> Drop for List<T> {
                 }
             }
         }
-        Guard(self).0.truncate(0);
+        if self.len > 0 {
+            Guard(self).0.truncate(0);
+        }
     }
 }
 

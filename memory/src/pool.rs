@@ -8,19 +8,20 @@ use core::alloc::Layout;
 use core::fmt;
 use core::ptr::NonNull;
 use core::sync::atomic::AtomicUsize;
-use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
 use allocator_api2::alloc::{AllocError, Allocator};
 
 use crate::buffer::Owner;
 use crate::{Buffer, PoolLayout, Region, Span};
 
-/// A free list's head is a block number in its low half. The high half counts changes, so that
-/// a block that was taken and returned meanwhile does not pass for an unchanged list.
+/// A free list's head is a block number in its low half. The top counts allocations, so that a
+/// block that was taken and returned meanwhile does not pass for an unchanged list.
 const BLOCK_MASK: usize = usize::MAX >> (usize::BITS / 2);
 const NO_BLOCK: usize = BLOCK_MASK;
-/// Set in a class's `in_use` once no handle is left, so its last block ends the class.
-const ORPHANED: usize = 1 << (usize::BITS - 1);
+/// Set in the head once no handle is left, so that the last block to return ends the class.
+const ORPHANED: usize = BLOCK_MASK + 1;
+const ONE_ALLOCATION: usize = ORPHANED << 1;
 
 /// No block of a pool was both free and large enough.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -79,7 +80,7 @@ pub(crate) struct Ledger {
 
 pub(crate) struct Class {
     free: AtomicUsize,
-    in_use: AtomicUsize,
+    /// The list is a stack, so this is also how many blocks have ever been taken.
     peak: AtomicUsize,
     size: usize,
     start: NonNull<u8>,
@@ -91,6 +92,8 @@ pub(crate) struct Class {
 pub(crate) struct Block {
     owner: Owner,
     next_free: AtomicUsize,
+    /// While it is free: how long the list is from here on. That saves a count, and its locking.
+    listed: AtomicUsize,
     class: NonNull<Class>,
 }
 
@@ -150,12 +153,12 @@ impl Pool {
                 let size = layout.stride(wanted.size);
                 for block in 0..wanted.count {
                     let next = if block + 1 < wanted.count { block + 1 } else { NO_BLOCK };
-                    let owner = Owner::new(size, release);
-                    blocks.add(block).write(Block { owner, next_free: next.into(), class });
+                    let (owner, listed) =
+                        (Owner::new(size, release), (wanted.count - block).into());
+                    blocks.add(block).write(Block { owner, next_free: next.into(), listed, class });
                 }
                 class.write(Class {
                     free: 0.into(),
-                    in_use: 0.into(),
                     peak: 0.into(),
                     size,
                     start,
@@ -188,7 +191,7 @@ impl Pool {
     }
 
     /// A buffer that holds a copy of `bytes`.
-    #[inline]
+    #[inline(always)]
     pub fn copy_of(&self, bytes: &[u8]) -> Result<Buffer, OutOfMemory> {
         let mut buffer = self.buffer(bytes.len())?;
         crate::copy_short(&mut buffer, bytes);
@@ -213,7 +216,7 @@ impl Pool {
         let mut total =
             Statistics { failures: self.ledger().failures.load(Relaxed), ..Statistics::default() };
         for class in self.classes() {
-            let in_use = class.in_use.load(Relaxed).min(class.blocks.len());
+            let in_use = class.blocks.len().saturating_sub(class.listed(class.free.load(Acquire)));
             total.capacity += class.blocks.len();
             total.in_use += in_use;
             total.bytes += class.blocks.len() * class.size;
@@ -230,12 +233,15 @@ impl Pool {
 
     #[inline(always)]
     fn take(&self, len: usize) -> Result<(NonNull<u8>, NonNull<Block>), OutOfMemory> {
-        self.classes().iter().filter(|class| class.size >= len).find_map(Class::pop).ok_or_else(
-            || {
-                self.ledger().failures.fetch_add(1, Relaxed);
-                OutOfMemory { wanted: len }
-            },
-        )
+        for class in self.classes() {
+            if class.size >= len
+                && let Some(block) = class.pop()
+            {
+                return Ok(block);
+            }
+        }
+        self.ledger().failures.fetch_add(1, Relaxed);
+        Err(OutOfMemory { wanted: len })
     }
 
     #[inline]
@@ -268,24 +274,29 @@ fn fits(region: &Region, needed: usize) -> Result<(), LayoutError> {
     if given < needed { Err(LayoutError::TooSmall { given, needed }) } else { Ok(()) }
 }
 
-#[inline]
-fn replace_head(head: usize, block: usize) -> usize {
-    (head | BLOCK_MASK).wrapping_add(1) | block
-}
-
 impl Class {
     #[inline(always)]
-    fn pop(&self) -> Option<(NonNull<u8>, NonNull<Block>)> {
+    fn first(&self, head: usize) -> Option<&Block> {
         // SAFETY: the entries live as long as their class.
-        let blocks = unsafe { self.blocks.as_ref() };
-        let unlink =
-            |head| Some(replace_head(head, blocks.get(head & BLOCK_MASK)?.next_free.load(Relaxed)));
+        unsafe { self.blocks.as_ref() }.get(head & BLOCK_MASK)
+    }
+
+    /// How many blocks are free, provided that `head` is still the head.
+    #[inline(always)]
+    fn listed(&self, head: usize) -> usize {
+        self.first(head).map_or(0, |block| block.listed.load(Relaxed))
+    }
+
+    #[inline(always)]
+    fn pop(&self) -> Option<(NonNull<u8>, NonNull<Block>)> {
+        let unlink = |head: usize| {
+            let next = self.first(head)?.next_free.load(Relaxed);
+            Some((head & !BLOCK_MASK | next).wrapping_add(ONE_ALLOCATION))
+        };
         // Acquire pairs with the release in `release`: the last user is done with the bytes.
         let number = self.free.try_update(Acquire, Acquire, unlink).ok()? & BLOCK_MASK;
-        // A block is listed just before it is counted free, so the count can run ahead.
-        let in_use = (self.in_use.fetch_add(1, Relaxed) + 1).min(blocks.len());
-        if in_use > self.peak.load(Relaxed) {
-            self.peak.fetch_max(in_use, Relaxed);
+        if number >= self.peak.load(Relaxed) {
+            self.peak.fetch_max(number + 1, Relaxed);
         }
         // SAFETY: `unlink` found `number` in range.
         Some(unsafe { (self.start.add(number * self.size), self.blocks.cast().add(number)) })
@@ -298,16 +309,19 @@ impl Class {
 /// `owner` heads a [`Block`] that is in use, and nothing refers to it any more.
 unsafe fn release(owner: NonNull<Owner>) {
     let entry = owner.cast::<Block>();
-    // SAFETY: a block in use keeps the ledger alive, up to the decrement that comes last.
+    // SAFETY: a block in use keeps the ledger alive, up to the exchange that lists it.
     unsafe {
-        let block = entry.as_ref();
+        let (block, mut listed) = (entry.as_ref(), 0);
         let class = block.class.as_ref();
-        let (number, ledger) = (entry.offset_from_unsigned(class.blocks.cast()), class.ledger);
-        class.free.update(Release, Relaxed, |head| {
+        let (number, all) = (entry.offset_from_unsigned(class.blocks.cast()), class.blocks.len());
+        let ledger = class.ledger;
+        let head = class.free.update(AcqRel, Acquire, |head| {
+            listed = class.listed(head) + 1;
             block.next_free.store(head & BLOCK_MASK, Relaxed);
-            replace_head(head, number)
+            block.listed.store(listed, Relaxed);
+            head & !BLOCK_MASK | number
         });
-        if class.in_use.fetch_sub(1, AcqRel) == ORPHANED | 1 {
+        if head & ORPHANED != 0 && listed == all {
             close_class(ledger);
         }
     }
@@ -315,6 +329,7 @@ unsafe fn release(owner: NonNull<Owner>) {
 
 /// # Safety
 /// Called once for each class, when it has neither a handle nor a block in use.
+#[cold]
 unsafe fn close_class(ledger: NonNull<Ledger>) {
     // SAFETY: the last class to close is the ledger's only user. The ledger is moved out before
     // it is dropped, as it owns the region that it lives in.
@@ -341,9 +356,12 @@ impl Drop for Pool {
         for number in 0..classes.len() {
             // SAFETY: the ledger lives while any class is open, and this one is until orphaned.
             unsafe {
-                if classes.cast::<Class>().add(number).as_ref().in_use.fetch_or(ORPHANED, AcqRel)
-                    == 0
-                {
+                let (class, mut unused) = (classes.cast::<Class>().add(number).as_ref(), false);
+                class.free.update(AcqRel, Acquire, |head| {
+                    unused = class.listed(head) == class.blocks.len();
+                    head | ORPHANED
+                });
+                if unused {
                     close_class(self.ledger);
                 }
             }

@@ -40,7 +40,7 @@ impl Scattered {
     /// The length in bytes.
     #[inline]
     pub fn len(&self) -> usize {
-        self.fragments().map(|fragment| fragment.len()).sum()
+        self.rest.iter().fold(self.first.len(), |len, fragment| len + fragment.len())
     }
 
     /// Whether there are no bytes.

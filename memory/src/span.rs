@@ -227,17 +227,36 @@ impl<'a> From<&'a mut [u8]> for SpanMut<'a> {
 pub fn copy_short(to: &mut [u8], from: &[u8]) {
     #[inline(always)]
     fn both_ends<const N: usize>(to: &mut [u8], from: &[u8]) {
-        let last = from.len() - N;
-        to[..N].copy_from_slice(&from[..N]);
-        to[last..last + N].copy_from_slice(&from[last..]);
+        if let (Some(to), Some(from)) = (to.first_chunk_mut::<N>(), from.first_chunk()) {
+            *to = *from;
+        }
+        if let (Some(to), Some(from)) = (to.last_chunk_mut::<N>(), from.last_chunk()) {
+            *to = *from;
+        }
     }
     assert!(to.len() == from.len(), "the slices differ in length");
-    match from.len() {
-        0 => {}
-        1 => to[0] = from[0],
-        2..4 => both_ends::<2>(to, from),
-        4..8 => both_ends::<4>(to, from),
-        8..=16 => both_ends::<8>(to, from),
-        _ => to.copy_from_slice(from),
+    if from.len() > 16 {
+        to.copy_from_slice(from)
+    } else if from.len() >= 8 {
+        both_ends::<8>(to, from)
+    } else if from.len() >= 4 {
+        both_ends::<4>(to, from)
+    } else if from.len() >= 2 {
+        both_ends::<2>(to, from)
+    } else if let ([to], [from]) = (to, from) {
+        *to = *from
+    }
+}
+
+/// Copies `fragments` one after another.
+///
+/// # Panics
+/// If they are longer than `to`.
+#[inline(always)]
+pub fn concatenate(mut to: &mut [u8], fragments: &[&[u8]]) {
+    for fragment in fragments {
+        let (part, rest) = to.split_at_mut(fragment.len());
+        copy_short(part, fragment);
+        to = rest;
     }
 }

@@ -7,7 +7,7 @@ pub mod cyphal;
 pub mod flow;
 
 use twinlane_media::{Limits, Run, TxItem};
-use twinlane_memory::{Buffer, Gather, Pool};
+use twinlane_memory::{Buffer, Gather};
 
 /// The sending half of a protocol.
 pub trait Lizard {
@@ -33,31 +33,42 @@ pub trait Lizard {
         limits: &Limits,
         framing: Buffer,
     ) -> Option<Cut>;
-
-    /// Cuts a transfer that is one item into one block of `memory`, with room for a copy of its
-    /// payload. That is quicker where a copy is needed anyway. A lizard need not offer it.
-    #[inline]
-    fn cut_whole(
-        &self,
-        metadata: &Self::Metadata,
-        len: usize,
-        limits: &Limits,
-        memory: &Pool,
-    ) -> Option<Whole> {
-        let _ = (metadata, len, limits, memory);
-        None
-    }
 }
 
-/// An item whose payload is the start of its tail.
+/// A lizard that can also write a small transfer out as whole frames, which is quicker than
+/// cutting it where its payload has to be copied anyway.
+pub trait Pack: Lizard {
+    /// Packs a payload of `len` bytes into as many as it asks `memory` for, unless that has none,
+    /// or they would not be one item within the limits.
+    fn pack<'a>(
+        &self,
+        metadata: &Self::Metadata,
+        fragments: &[&[u8]],
+        len: usize,
+        limits: &Limits,
+        memory: impl FnOnce(usize) -> Option<&'a mut [u8]>,
+    ) -> Option<Packed<'a>>;
+}
+
+/// The frames of a transfer, back to back.
 #[derive(Debug)]
-pub struct Whole {
-    /// The framing, with a gap for the payload after the headers and trailers.
-    pub block: Buffer,
-    /// How it divides into frames.
-    pub run: Run,
-    /// Its address on the media.
+pub struct Packed<'a> {
+    /// All of them.
+    pub bytes: &'a [u8],
+    /// How many there are.
+    pub frames: u16,
+    /// The length of each but the last.
+    pub size: u16,
+    /// Their address on the media.
     pub destination: u32,
+}
+
+impl Packed<'_> {
+    /// How they divide, as the tail of an item.
+    #[inline]
+    pub fn run(&self) -> Run {
+        Run { frames: self.frames, header: 0, trailer: 0, stride: self.size }
+    }
 }
 
 /// One item of a transfer.

@@ -7,9 +7,9 @@ use twinlane_media::{Counters, Instant, Media, Receiver};
 use twinlane_memory::{List, Pool, PoolMonitor, Shared};
 
 use super::inbox::Inbox;
-use super::{Drops, Envelope, Error, Port, Priority, Protocol, Received, Subscription};
+use super::{Drops, Envelope, Error, Metadata, Port, Priority, Protocol, Received, Subscription};
 use crate::lizard::cyphal::{MAX_NODE, Reassembler, can};
-use crate::transport::{Leg, LegCounters};
+use crate::transport::{Injector, Leg, LegCounters};
 
 /// The subject of `uavcan.node.Heartbeat.1.0`.
 const HEARTBEAT: u16 = 7509;
@@ -75,6 +75,7 @@ pub struct InterfaceStatus<'a, M> {
 pub(super) struct Interface<M, const QUEUE: usize> {
     pub id: InterfaceId,
     pub leg: Leg<M, Protocol, QUEUE>,
+    single_frame: Option<usize>,
     rx: PoolMonitor,
     /// The failures of the RX memory that have been acted on.
     rx_failures: usize,
@@ -95,6 +96,12 @@ pub struct Node<M, const INTERFACES: usize = 4, const QUEUE: usize = 128> {
     pub(super) config: Config,
     pub(super) interfaces: heapless::Vec<Interface<M, QUEUE>, INTERFACES>,
     pub(super) state: Pool,
+    pub(super) injector: Injector,
+    /// Whether all interfaces take the same frames.
+    pub(super) uniform: bool,
+    pub(super) on_udp: bool,
+    /// The shortest payload for which a CAN interface needs a CRC.
+    pub(super) can_crc_from: usize,
     reassembler: Reassembler,
     /// By port.
     inboxes: List<Inbox>,
@@ -102,8 +109,9 @@ pub struct Node<M, const INTERFACES: usize = 4, const QUEUE: usize = 128> {
     next_interface: u8,
     sweep_at: Instant,
     heartbeat: Heartbeat,
-    /// When the first heartbeat was sent, when the next is due, and its transfer-ID.
-    pulse: Option<(Instant, Instant, u64)>,
+    beat_at: Instant,
+    /// When the first heartbeat was sent, and the next one's transfer-ID.
+    pulse: Option<(Instant, u64)>,
 }
 
 #[cfg(feature = "std")]
@@ -128,12 +136,17 @@ impl<M: Media, const INTERFACES: usize, const QUEUE: usize> Node<M, INTERFACES, 
             reassembler: Reassembler::new(config.id, state.clone(), config.partial_transfers),
             config,
             interfaces: heapless::Vec::new(),
+            injector: Injector::new(state.clone()),
             state,
+            uniform: false,
+            on_udp: false,
+            can_crc_from: usize::MAX,
             inboxes: List::new(),
             overflows: 0,
             next_interface: 0,
             sweep_at: Instant(0),
             heartbeat: Heartbeat::default(),
+            beat_at: config.id.map_or(Instant::NEVER, |_| Instant(0)),
             pulse: None,
         })
     }
@@ -157,12 +170,18 @@ impl<M: Media, const INTERFACES: usize, const QUEUE: usize> Node<M, INTERFACES, 
             media.rx_memory(),
             media.tx_memory().statistics().bytes / 2,
         );
-        let mut interface =
-            Interface { id, leg: Leg::new(media, protocol, quota), rx, rx_failures: 0 };
+        let single_frame = protocol.single_frame(&media.limits());
+        let mut interface = Interface {
+            id,
+            leg: Leg::new(media, protocol, quota),
+            single_frame,
+            rx,
+            rx_failures: 0,
+        };
         interface.filter(&self.reassembler, self.config.id)?;
         self.interfaces.push(interface).map_err(|_| Error::TooManyInterfaces)?;
         self.next_interface = self.next_interface.wrapping_add(1);
-        self.reassembler.set_redundant(self.count(Protocol::Udp) > 1);
+        self.survey();
         Ok(id)
     }
 
@@ -175,7 +194,7 @@ impl<M: Media, const INTERFACES: usize, const QUEUE: usize> Node<M, INTERFACES, 
             .ok_or(Error::UnknownInterface(id))?;
         let leg = self.interfaces.remove(place).leg;
         while self.reassembler.shed(*leg.lizard(), Some(id.0)) {}
-        self.reassembler.set_redundant(self.count(Protocol::Udp) > 1);
+        self.survey();
         Ok(leg.into_media())
     }
 
@@ -206,7 +225,8 @@ impl<M: Media, const INTERFACES: usize, const QUEUE: usize> Node<M, INTERFACES, 
         if !port.is_valid() || self.config.id.is_none() && !matches!(port, Port::Message(_)) {
             return Err(Error::Invalid);
         }
-        let Err(place) = self.inboxes.binary_search_by_key(&port, |inbox| inbox.port) else {
+        let Err(place) = self.inboxes.binary_search_by_key(&port.key(), |inbox| inbox.port.key())
+        else {
             return Ok(self.reassembler.subscribe(port, rules)?);
         };
         self.inboxes.insert(&self.state, place, Inbox::new(port))?;
@@ -229,8 +249,9 @@ impl<M: Media, const INTERFACES: usize, const QUEUE: usize> Node<M, INTERFACES, 
     /// Does a bounded amount of work: receives into the ports' inboxes, and sends what waits.
     pub fn poll(&mut self, now: Instant) {
         let store = |transfer: Received| {
-            if let Ok(place) =
-                self.inboxes.binary_search_by_key(&transfer.metadata.port, |inbox| inbox.port)
+            if let Ok(place) = self
+                .inboxes
+                .binary_search_by_key(&transfer.metadata.port.key(), |inbox| inbox.port.key())
             {
                 self.overflows +=
                     u64::from(self.inboxes[place].push(transfer, self.config.inbox, &self.state));
@@ -249,14 +270,10 @@ impl<M: Media, const INTERFACES: usize, const QUEUE: usize> Node<M, INTERFACES, 
 
     /// When [`poll`](Self::poll) next has work that no media will announce.
     pub fn poll_at(&self) -> Instant {
-        let beat_at = self
-            .config
-            .id
-            .map_or(Instant::NEVER, |_| self.pulse.map_or(Instant(0), |(_, due, _)| due));
         self.interfaces
             .iter()
             .map(|interface| interface.leg.media().poll_at())
-            .fold(beat_at.min(self.sweep_at).min(self.reassembler.release_at()), Instant::min)
+            .fold(self.beat_at.min(self.sweep_at).min(self.reassembler.release_at()), Instant::min)
     }
 
     /// The oldest transfer in a port's inbox.
@@ -269,12 +286,26 @@ impl<M: Media, const INTERFACES: usize, const QUEUE: usize> Node<M, INTERFACES, 
         port: Port,
         wanted: impl FnMut(&Received) -> bool,
     ) -> Option<Received> {
-        let place = self.inboxes.binary_search_by_key(&port, |inbox| inbox.port).ok()?;
+        let place =
+            self.inboxes.binary_search_by_key(&port.key(), |inbox| inbox.port.key()).ok()?;
         self.inboxes[place].take(wanted)
     }
 
     pub(super) fn count(&self, protocol: Protocol) -> usize {
         self.interfaces.iter().filter(|interface| *interface.leg.lizard() == protocol).count()
+    }
+
+    /// Notes what follows from the set of interfaces.
+    fn survey(&mut self) {
+        let udp = self.count(Protocol::Udp);
+        self.reassembler.set_redundant(udp > 1);
+        let on_can = self.interfaces.iter().filter(|each| *each.leg.lizard() == Protocol::Can);
+        let crc_from = |single: usize| self.config.id.map_or(0, |_| single + 1);
+        self.can_crc_from =
+            on_can.filter_map(|each| each.single_frame).map(crc_from).min().unwrap_or(usize::MAX);
+        self.on_udp = udp > 0;
+        let form = |each: &Interface<M, QUEUE>| (*each.leg.lizard(), each.leg.media().limits());
+        self.uniform = self.interfaces.windows(2).all(|pair| form(&pair[0]) == form(&pair[1]));
     }
 
     fn filter(&mut self) -> Result<(), Error> {
@@ -283,17 +314,18 @@ impl<M: Media, const INTERFACES: usize, const QUEUE: usize> Node<M, INTERFACES, 
             .try_for_each(|interface| interface.filter(&self.reassembler, self.config.id))
     }
 
-    #[inline]
+    #[inline(always)]
     fn keep_time(&mut self, now: Instant) {
         if now >= self.sweep_at {
             self.sweep(now);
         }
-        if self.config.id.is_some() && self.pulse.is_none_or(|(_, due, _)| now >= due) {
+        if now >= self.beat_at && self.config.id.is_some() {
             self.beat(now);
         }
         self.flush(now);
     }
 
+    #[cold]
     fn sweep(&mut self, now: Instant) {
         self.sweep_at = now + SWEEP;
         self.reassembler.expire(now);
@@ -310,10 +342,12 @@ impl<M: Media, const INTERFACES: usize, const QUEUE: usize> Node<M, INTERFACES, 
         }
     }
 
+    #[cold]
     fn beat(&mut self, now: Instant) {
-        let (started, due, transfer_id) = self.pulse.unwrap_or((now, now, 0));
+        let (started, transfer_id) = self.pulse.unwrap_or((now, 0));
+        let due = self.pulse.map_or(now, |_| self.beat_at);
         let deadline = if due + HEARTBEAT_PERIOD > now { due } else { now } + HEARTBEAT_PERIOD;
-        self.pulse = Some((started, deadline, transfer_id + 1));
+        (self.pulse, self.beat_at) = (Some((started, transfer_id + 1)), deadline);
         let uptime = u32::try_from((now - started).as_secs()).unwrap_or(u32::MAX).to_le_bytes();
         let Heartbeat { health, mode, vendor_status } = self.heartbeat;
         let envelope = Envelope {
@@ -329,6 +363,11 @@ impl<M: Media, const INTERFACES: usize, const QUEUE: usize> Node<M, INTERFACES, 
 }
 
 impl<M: Media, const QUEUE: usize> Interface<M, QUEUE> {
+    #[inline(always)]
+    pub fn carries(&self, metadata: &Metadata, len: usize) -> bool {
+        self.leg.lizard().carries(metadata, len, self.single_frame)
+    }
+
     fn filter(&mut self, reassembler: &Reassembler, node: Option<u16>) -> Result<(), Error> {
         let protocol = *self.leg.lizard();
         let mut filters = reassembler.ports().filter_map(|port| protocol.filter(port, node));
@@ -337,7 +376,7 @@ impl<M: Media, const QUEUE: usize> Interface<M, QUEUE> {
 }
 
 /// Delivers what the interfaces have, and then what no longer waits behind a gap.
-#[inline]
+#[inline(always)]
 fn receive_all<M: Media, const QUEUE: usize>(
     interfaces: &mut [Interface<M, QUEUE>],
     reassembler: &mut Reassembler,
@@ -349,7 +388,9 @@ fn receive_all<M: Media, const QUEUE: usize>(
         let (protocol, interface, deliver) = (*leg.lizard(), id.0, &mut deliver);
         leg.poll(now, &mut Reception { now, protocol, interface, reassembler, state, deliver });
     }
-    core::iter::from_fn(|| reassembler.release(now)).for_each(deliver);
+    while let Some(transfer) = reassembler.release(now) {
+        deliver(transfer);
+    }
 }
 
 struct Reception<'a, F> {
@@ -361,14 +402,28 @@ struct Reception<'a, F> {
     deliver: &'a mut F,
 }
 
+impl<F: FnMut(Received)> Reception<'_, F> {
+    #[inline(always)]
+    fn datagram(&mut self, datagram: Shared) {
+        if let Some(transfer) = self.reassembler.datagram(self.now, self.interface, datagram) {
+            (self.deliver)(transfer);
+        }
+    }
+
+    #[inline(always)]
+    fn can_frame(&mut self, frame: &[u8], memory: &Pool) {
+        if let Some(transfer) = self.reassembler.can_frame(self.now, self.interface, frame, memory)
+        {
+            (self.deliver)(transfer);
+        }
+    }
+}
+
 impl<F: FnMut(Received)> Receiver for Reception<'_, F> {
     #[inline]
     fn frame(&mut self, frame: Shared) {
         match self.protocol {
-            Protocol::Udp => self
-                .reassembler
-                .datagram(self.now, self.interface, frame)
-                .map_or((), &mut self.deliver),
+            Protocol::Udp => self.datagram(frame),
             Protocol::Can => self.borrowed_frame(&frame, self.state),
         }
     }
@@ -376,11 +431,8 @@ impl<F: FnMut(Received)> Receiver for Reception<'_, F> {
     #[inline]
     fn borrowed_frame(&mut self, frame: &[u8], memory: &Pool) {
         match self.protocol {
-            Protocol::Udp => memory.copy_of(frame).map_or((), |copy| self.frame(copy.freeze())),
-            Protocol::Can => self
-                .reassembler
-                .can_frame(self.now, self.interface, frame, memory)
-                .map_or((), &mut self.deliver),
+            Protocol::Udp => memory.copy_of(frame).map_or((), |copy| self.datagram(copy.freeze())),
+            Protocol::Can => self.can_frame(frame, memory),
         }
     }
 }

@@ -3,9 +3,12 @@
 use twinlane_media::{Instant, Media};
 use twinlane_memory::{Buffer, Gather, View};
 
-use super::{Error, Metadata, Node, Port, Priority, Protocol};
+use super::node::Interface;
+use super::{Error, Metadata, Node, Port, Priority};
 use crate::lizard::cyphal::{Checksums, Outgoing};
-use crate::transport::{Borrowed, Delivery, Payload, Refusal, SendError, Transfer, fan_out};
+use crate::transport::{
+    Borrowed, Delivery, Payload, Refusal, SendError, Transfer, fan_out, fan_out_packed,
+};
 
 /// All of an outgoing transfer but its payload.
 #[derive(Clone, Copy, Debug)]
@@ -22,16 +25,49 @@ pub struct Envelope {
     pub deadline: Instant,
 }
 
-/// A transfer is queued whole on an interface or not at all, and that fails only if it fails on
-/// every interface. It leaves at the next [`flush`](Self::flush) or [`poll`](Self::poll).
+/// A transfer is taken whole by an interface or not at all, and that fails only if it fails on
+/// every interface. A queued one leaves at the next [`flush`](Self::flush) or [`poll`](Self::poll).
 impl<M: Media, const INTERFACES: usize, const QUEUE: usize> Node<M, INTERFACES, QUEUE> {
+    /// Sends borrowed fragments, and whatever was queued. For a small transfer that is quicker
+    /// than [`queue`](Self::queue) and a flush.
+    #[inline(always)]
+    pub fn send(
+        &mut self,
+        now: Instant,
+        envelope: &Envelope,
+        fragments: &[&[u8]],
+    ) -> Result<(), Error> {
+        let (transfer, len) = self.prepare_borrowed(envelope, fragments)?;
+        let carried = |first: &Interface<M, QUEUE>| first.carries(&transfer.metadata.metadata, len);
+        let mut sent = 0;
+        if self.uniform && now <= envelope.deadline && self.interfaces.first().is_some_and(carried)
+        {
+            sent = self.injector.send(&mut self.interfaces, &transfer, fragments, len);
+            if sent == self.interfaces.len() {
+                return Ok(());
+            }
+        }
+        self.send_by_queue(now, transfer, fragments, sent)
+    }
+
+    #[inline(never)]
+    fn send_by_queue(
+        &mut self,
+        now: Instant,
+        transfer: Transfer<Outgoing>,
+        fragments: &[&[u8]],
+        sent: usize,
+    ) -> Result<(), Error> {
+        let queued = self.queue_prepared(&transfer, fragments, fragments.size(), sent);
+        self.flush(now);
+        queued
+    }
+
     /// Queues borrowed fragments, which are copied once for each memory domain.
     #[inline(always)]
     pub fn queue(&mut self, envelope: &Envelope, fragments: &[&[u8]]) -> Result<(), Error> {
-        let sum = |checksums: &mut Checksums| {
-            fragments.iter().for_each(|fragment| checksums.update(fragment))
-        };
-        self.fan_out(envelope, fragments.size(), Payload::Borrowed(&fragments), sum)
+        let (transfer, len) = self.prepare_borrowed(envelope, fragments)?;
+        self.queue_prepared(&transfer, fragments, len, 0)
     }
 
     /// Queues shared views, or a buffer from [`loan`](Self::loan). They are copied only for
@@ -43,9 +79,11 @@ impl<M: Media, const INTERFACES: usize, const QUEUE: usize> Node<M, INTERFACES, 
         views: impl Into<Gather>,
     ) -> Result<(), Error> {
         let views = views.into();
-        self.fan_out(envelope, views.len(), Payload::Views(&views), |checksums| {
-            views.views().iter().for_each(|view| sum(view, checksums))
-        })
+        let mut transfer = self.prepare(envelope, views.len())?;
+        let mut deliveries = self.carriers(&transfer, views.len());
+        views.views().iter().for_each(|view| sum(view, &mut transfer.metadata.checksums));
+        fan_out(&mut self.interfaces, &mut deliveries, &transfer, Payload::Views(&views))
+            .map_err(|error| self.name(error))
     }
 
     /// A buffer of `len` bytes to serialize into, from the TX memory of the first interface that
@@ -68,46 +106,75 @@ impl<M: Media, const INTERFACES: usize, const QUEUE: usize> Node<M, INTERFACES, 
 
     /// Sends as much of what is queued as the interfaces take. Transfers that are queued together
     /// can share system calls.
-    #[inline]
+    #[inline(always)]
     pub fn flush(&mut self, now: Instant) {
-        self.interfaces.iter_mut().for_each(|interface| interface.leg.flush(now));
+        for interface in &mut self.interfaces {
+            interface.leg.flush(now);
+        }
     }
 
+    /// A valid transfer, whose checksums are of no bytes yet.
     #[inline(always)]
-    fn fan_out(
-        &mut self,
-        envelope: &Envelope,
-        len: usize,
-        payload: Payload<'_>,
-        sum: impl FnOnce(&mut Checksums),
-    ) -> Result<(), Error> {
+    fn prepare(&self, envelope: &Envelope, len: usize) -> Result<Transfer<Outgoing>, Error> {
         let Envelope { port, priority, destination, transfer_id, deadline } = *envelope;
         let metadata =
             Metadata { port, priority, source: self.config.id, destination, transfer_id };
         if !metadata.is_valid() {
             return Err(Error::Invalid);
         }
-        let (mut deliveries, mut udp, mut can) = ([Delivery::Unwanted; INTERFACES], false, false);
-        let deliveries = &mut deliveries[..self.interfaces.len()];
-        for (interface, delivery) in self.interfaces.iter_mut().zip(&mut *deliveries) {
+        let checksums = Checksums::new(self.on_udp, len >= self.can_crc_from);
+        Ok(Transfer { metadata: Outgoing { metadata, checksums }, priority, deadline })
+    }
+
+    #[inline(always)]
+    fn prepare_borrowed(
+        &self,
+        envelope: &Envelope,
+        fragments: &[&[u8]],
+    ) -> Result<(Transfer<Outgoing>, usize), Error> {
+        let len = fragments.size();
+        let mut transfer = self.prepare(envelope, len)?;
+        for fragment in fragments {
+            transfer.metadata.checksums.update(fragment);
+        }
+        Ok((transfer, len))
+    }
+
+    /// Leaves out the first `sent` interfaces, which have the transfer already.
+    #[inline(always)]
+    fn queue_prepared(
+        &mut self,
+        transfer: &Transfer<Outgoing>,
+        fragments: &[&[u8]],
+        len: usize,
+        sent: usize,
+    ) -> Result<(), Error> {
+        let mut deliveries = self.carriers(transfer, len);
+        deliveries[..sent].fill(Delivery::Queued);
+        fan_out_packed(&mut self.interfaces, &mut deliveries, transfer, fragments, len)
+            .map_err(|error| self.name(error))
+    }
+
+    #[inline(always)]
+    fn carriers(&mut self, transfer: &Transfer<Outgoing>, len: usize) -> [Delivery; INTERFACES] {
+        let mut deliveries = [Delivery::Unwanted; INTERFACES];
+        for (interface, delivery) in self.interfaces.iter_mut().zip(&mut deliveries) {
             interface.leg.follow_link();
-            let (protocol, limits) = (*interface.leg.lizard(), interface.leg.media().limits());
-            if protocol.carries(&metadata, len, &limits) {
+            if interface.carries(&transfer.metadata.metadata, len) {
                 *delivery = Delivery::Wanted;
-                udp |= protocol == Protocol::Udp;
-                can |= protocol == Protocol::Can
-                    && (metadata.source.is_none() || Some(len) > protocol.single_frame(&limits));
             }
         }
-        let mut checksums = Checksums::new(udp, can);
-        sum(&mut checksums);
-        let transfer = Transfer { metadata: Outgoing { metadata, checksums }, priority, deadline };
-        fan_out(&mut self.interfaces, deliveries, &transfer, payload).map_err(|error| match error {
+        deliveries
+    }
+
+    #[cold]
+    fn name(&self, error: SendError) -> Error {
+        match error {
             SendError::NoLeg => Error::NoInterface,
             SendError::Refused { leg, refusal } => {
                 Error::Refused { interface: self.interfaces[leg].id, refusal }
             }
-        })
+        }
     }
 }
 

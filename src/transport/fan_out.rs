@@ -6,9 +6,6 @@ use twinlane_memory::{Gather, OutOfMemory};
 use super::{Leg, Refusal, SendError, Transfer};
 use crate::lizard::Lizard;
 
-/// Up to this size, a copy for each leg is quicker than sharing one.
-const COALESCED: usize = 128;
-
 /// Bytes that are free again when the call that sends them returns.
 pub trait Borrowed {
     /// How many there are.
@@ -27,13 +24,7 @@ impl Borrowed for &[&[u8]] {
 
     #[inline]
     fn copy_to(&self, destination: &mut [u8]) -> bool {
-        self.iter().fold(0, |offset, fragment| {
-            twinlane_memory::copy_short(
-                &mut destination[offset..offset + fragment.len()],
-                fragment,
-            );
-            offset + fragment.len()
-        });
+        twinlane_memory::concatenate(destination, self);
         true
     }
 }
@@ -52,7 +43,7 @@ impl Borrowed for Gather {
 /// The payload of a transfer.
 #[derive(Clone, Copy)]
 pub enum Payload<'a> {
-    /// Copied once for each memory domain, or if it is very small, perhaps for each leg.
+    /// Copied once for each memory domain.
     Borrowed(&'a dyn Borrowed),
     /// Sent as they are by media that reach them, and copied once for each other memory domain.
     Views(&'a Gather),
@@ -73,7 +64,6 @@ pub enum Delivery {
 
 /// Queues a transfer on each leg whose entry in `deliveries` is [`Delivery::Wanted`], and leaves
 /// the outcome there. It fails only if no leg took the transfer.
-#[inline(always)]
 pub fn fan_out<M: Media, L: Lizard, const QUEUE: usize>(
     legs: &mut [impl AsMut<Leg<M, L, QUEUE>>],
     deliveries: &mut [Delivery],
@@ -82,12 +72,7 @@ pub fn fan_out<M: Media, L: Lizard, const QUEUE: usize>(
 ) -> Result<(), SendError> {
     let mut group = Group { legs, deliveries, transfer };
     group.settle(|leg| leg.admits(transfer.priority).err().map(Err));
-    if let Payload::Borrowed(source) = payload
-        && let len = source.size()
-        && (len <= COALESCED || group.waiting() == 1)
-    {
-        group.settle(|leg| leg.push_whole(transfer, source, len));
-    }
+
     if group.waiting() > 0 {
         group.share_or_copy(payload);
     }
@@ -138,8 +123,7 @@ impl<T, D> Group<'_, T, D> {
                 tried = Some(rank);
                 let leg = self.legs[donor].as_mut();
                 let Ok(mut copy) = leg.media().tx_memory().buffer(len) else { continue };
-                leg.counters.copies += 1;
-                leg.counters.bytes_copied += len as u64;
+                leg.count_copy(len);
                 if !source.copy_to(&mut copy) {
                     return self.settle(|_| Some(Err(Refusal::Changed)));
                 }

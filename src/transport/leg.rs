@@ -1,11 +1,12 @@
 //! One media, one lizard, and the queue between them.
 
-use twinlane_media::{Instant, Link, Media, Receiver, Route, Run, TxItem};
+use twinlane_media::{Frames, Instant, Link, Media, Receiver, Run};
 use twinlane_memory::{Buffer, Gather, Pool};
 
-use super::queue::{Queue, Slot};
-use super::{Borrowed, Priority, Refusal, Transfer};
-use crate::lizard::{Cut, Lizard, Whole};
+use super::items::{Items, Queued, Views};
+use super::queue::Queue;
+use super::{Priority, Refusal, Transfer};
+use crate::lizard::Lizard;
 
 /// What became of the transfers given to a leg.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -18,51 +19,10 @@ pub struct LegCounters {
     pub expired: u64,
     /// Dropped with the link's epoch, or because the lizard could not cut them.
     pub failed: u64,
-    /// Deep copies made into this media's TX memory.
+    /// Deep copies made for it.
     pub copies: u64,
     /// The size of those copies.
     pub bytes_copied: u64,
-}
-
-#[derive(Debug)]
-struct Queued<T> {
-    /// For the next item.
-    framing: Option<Buffer>,
-    /// Without these, the transfer is cut already, and all in the framing.
-    views: Option<Views<T>>,
-    run: Run,
-    route: Route,
-    pinned: usize,
-}
-
-/// A transfer that is cut up to `offset`.
-#[derive(Debug)]
-struct Views<T> {
-    metadata: T,
-    payload: Gather,
-    offset: usize,
-}
-
-impl<T> Default for Queued<T> {
-    fn default() -> Self {
-        Self {
-            framing: None,
-            views: None,
-            run: Run { frames: 1, header: 0, trailer: 0, stride: 0 },
-            route: Route::to(0),
-            pinned: 0,
-        }
-    }
-}
-
-impl<T> Slot for Queued<T> {
-    #[inline(always)]
-    fn clear(&mut self) {
-        self.framing = None;
-        if self.views.is_some() {
-            self.views = None;
-        }
-    }
 }
 
 /// One path to one peer, with room for `QUEUE` transfers.
@@ -133,6 +93,12 @@ impl<M: Media, L: Lizard, const QUEUE: usize> Leg<M, L, QUEUE> {
         self.queue.len()
     }
 
+    /// Whether frames could be injected, and would overtake nothing.
+    #[inline(always)]
+    pub(super) fn is_idle(&self) -> bool {
+        self.queue.len() == 0 && self.media.injects()
+    }
+
     /// Whether it would take a transfer now.
     #[inline]
     pub fn admits(&self, priority: Priority) -> Result<(), Refusal> {
@@ -167,25 +133,32 @@ impl<M: Media, L: Lizard, const QUEUE: usize> Leg<M, L, QUEUE> {
         Ok(())
     }
 
-    /// Queues a transfer as one block, if the lizard can cut it so.
+    /// Queues frames that were packed in this leg's TX memory.
     #[inline(always)]
-    pub(super) fn push_whole(
+    pub(super) fn push_packed(
         &mut self,
         transfer: &Transfer<L::Metadata>,
-        source: &dyn Borrowed,
-        len: usize,
-    ) -> Option<Result<(), Refusal>> {
-        let Whole { mut block, run, destination } =
-            self.lizard.cut_whole(&transfer.metadata, len, &self.media.limits(), &self.memory)?;
+        block: Buffer,
+        run: Run,
+        destination: u32,
+    ) -> Result<(), Refusal> {
+        let queued = self.enqueue(transfer, block, 0)?;
+        (queued.run, queued.route.destination) = (run, destination);
+        Ok(())
+    }
+
+    /// Says whether the media has sent the frames.
+    #[inline(always)]
+    pub(super) fn inject(&mut self, frames: Frames<'_>) -> bool {
+        let sent = self.is_idle() && self.media.inject(frames);
+        self.counters.sent += u64::from(sent);
+        sent
+    }
+
+    #[inline(always)]
+    pub(super) fn count_copy(&mut self, len: usize) {
         self.counters.copies += 1;
         self.counters.bytes_copied += len as u64;
-        if !source.copy_to(&mut block[run.tail_start()..][..len]) {
-            return Some(Err(Refusal::Changed));
-        }
-        Some(
-            self.enqueue(transfer, block, 0)
-                .map(|queued| (queued.run, queued.route.destination) = (run, destination)),
-        )
     }
 
     #[inline(always)]
@@ -204,59 +177,24 @@ impl<M: Media, L: Lizard, const QUEUE: usize> Leg<M, L, QUEUE> {
     }
 
     /// Gives the media as many items as it takes, the most urgent first.
-    #[inline]
+    #[inline(always)]
     pub fn flush(&mut self, now: Instant) {
-        self.follow_link();
-        if self.queue.len() == 0 {
-            return;
+        if self.queue.len() > 0 {
+            self.submit(now);
         }
-        let limits = self.media.limits();
-        let mut items = core::iter::from_fn(|| {
-            loop {
-                let front = self.queue.front()?;
-                let (pinned, mut route) = (front.pinned, front.route);
-                let mut finish = |queue: &mut Queue<Queued<L::Metadata>, QUEUE>,
-                                  counter: &mut u64| {
-                    (*counter, self.pinned) = (*counter + 1, self.pinned - pinned);
-                    queue.remove_front();
-                };
-                match &mut front.views {
-                    _ if now > route.deadline => {
-                        finish(&mut self.queue, &mut self.counters.expired)
-                    }
-                    None => {
-                        let (block, run) = (front.framing.take()?, front.run);
-                        finish(&mut self.queue, &mut self.counters.sent);
-                        return Some(TxItem::run(block, run, Gather::new(), route));
-                    }
-                    Some(Views { metadata, payload, offset }) => {
-                        let size =
-                            self.lizard.framing_size(metadata, payload.len(), *offset, &limits);
-                        let reserved = front.framing.take().filter(|framing| framing.len() == size);
-                        // With no memory, the rest waits for an item to complete.
-                        let framing = reserved.or_else(|| self.memory.buffer(size).ok())?;
-                        let Some(Cut { mut item, next }) =
-                            self.lizard.cut(metadata, payload, *offset, &limits, framing)
-                        else {
-                            finish(&mut self.queue, &mut self.counters.failed);
-                            continue;
-                        };
-                        match next {
-                            Some(next) => *offset = next,
-                            None => finish(&mut self.queue, &mut self.counters.sent),
-                        }
-                        route.destination = item.route.destination;
-                        item.route = route;
-                        return Some(item);
-                    }
-                }
-            }
-        });
-        self.media.submit(now, &mut items);
+    }
+
+    #[inline(never)]
+    fn submit(&mut self, now: Instant) {
+        self.follow_link();
+        let Self { media, lizard, memory, queue, pinned, counters, .. } = self;
+        let limits = media.limits();
+        media.submit(now, &mut Items { now, limits, lizard, memory, queue, pinned, counters });
         self.follow_link();
     }
 
     /// Polls the media.
+    #[inline(always)]
     pub fn poll(&mut self, now: Instant, receiver: &mut dyn Receiver) {
         self.media.poll(now, receiver);
         self.follow_link();
@@ -273,7 +211,7 @@ impl<M: Media, L: Lizard, const QUEUE: usize> Leg<M, L, QUEUE> {
         self.counters.expired += self.remove(|queued| now > queued.route.deadline);
     }
 
-    /// Drops what is left of transfers that are no longer needed, but for those cut whole.
+    /// Drops what is left of transfers that are no longer needed, but for packed ones.
     pub fn withdraw(&mut self, mut unneeded: impl FnMut(&L::Metadata) -> bool) {
         self.remove(|queued| queued.views.as_ref().is_some_and(|views| unneeded(&views.metadata)));
     }
@@ -281,9 +219,15 @@ impl<M: Media, L: Lizard, const QUEUE: usize> Leg<M, L, QUEUE> {
     /// Notices a change of the link that no call of this leg caused.
     #[inline(always)]
     pub fn follow_link(&mut self) {
-        if core::mem::replace(&mut self.link, self.media.link()) != self.link {
-            self.counters.failed += self.remove(|_| true);
+        if self.link != self.media.link() {
+            self.start_epoch();
         }
+    }
+
+    #[cold]
+    fn start_epoch(&mut self) {
+        self.link = self.media.link();
+        self.counters.failed += self.remove(|_| true);
     }
 
     fn remove(&mut self, mut unwanted: impl FnMut(&Queued<L::Metadata>) -> bool) -> u64 {

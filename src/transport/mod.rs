@@ -3,11 +3,14 @@
 //! Each [`Leg`] has its own queue, so one that is dead, slow or full delays no other. A transfer
 //! waits there whole and is cut only as the media takes items, so an urgent transfer overtakes
 //! between two frames of a long one. [`fan_out`] queues one transfer on many legs, with at most
-//! one copy of the payload for each memory domain.
+//! one copy of the payload for each memory domain. [`fan_out_packed`] and an [`Injector`] are
+//! short cuts for small transfers.
 
 mod fan_out;
 mod health;
+mod items;
 mod leg;
+mod packed;
 mod queue;
 
 use twinlane_media::Instant;
@@ -16,6 +19,7 @@ use twinlane_memory::OutOfMemory;
 pub use self::fan_out::{Borrowed, Delivery, Payload, fan_out};
 pub use self::health::Health;
 pub use self::leg::{Leg, LegCounters};
+pub use self::packed::{Injector, SMALL, fan_out_packed};
 
 /// How urgent a transfer is. The levels are Cyphal's, and the lesser goes first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]

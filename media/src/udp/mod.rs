@@ -17,8 +17,10 @@ use socket2::{Domain, Socket, Type};
 use twinlane_memory::{Pool, PoolMonitor, SizeClass, View};
 
 use self::inbound::Inbound;
-use self::outbound::Outbound;
-use crate::{Counters, Filter, FilterError, Instant, Limits, Link, Media, Receiver, TxItem};
+use self::outbound::{Outbound, Sending};
+use crate::{
+    Counters, Filter, FilterError, Frames, Instant, Limits, Link, Media, Receiver, TxItem,
+};
 
 /// The most bytes in a datagram, or in a run of them.
 const MAX_BYTES: usize = 65_507;
@@ -80,6 +82,7 @@ impl Config {
 #[derive(Debug)]
 pub struct Udp {
     config: Config,
+    limits: Limits,
     epoll: OwnedFd,
     /// Sends, and for unicast also receives.
     socket: Socket,
@@ -121,6 +124,11 @@ impl Udp {
             inbound: Inbound::new(config.frame)?,
             outbound: Outbound::new(offload),
             tx: Pool::in_pages(&classes.map(|(size, count)| SizeClass { size, count }))?,
+            limits: Limits {
+                frame: config.frame,
+                run: MAX_SEGMENTS.min(MAX_BYTES / config.frame),
+                placement: None,
+            },
             config,
             epoll,
             socket,
@@ -158,9 +166,9 @@ impl Udp {
     }
 
     fn send(&mut self, now: Instant, items: &mut dyn Iterator<Item = TxItem>) {
-        let limits = self.limits();
-        let sending = outbound::Sending { socket: &self.socket, config: &self.config, limits, now };
-        let blocked = self.outbound.submit(&sending, items, &mut self.counters, &mut self.fault);
+        let sending = Sending { socket: &self.socket, config: &self.config, limits: self.limits };
+        let blocked =
+            self.outbound.submit(now, &sending, items, &mut self.counters, &mut self.fault);
         if std::mem::replace(&mut self.wants_to_write, blocked) != blocked {
             let interest = if blocked { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
             let changed =
@@ -186,14 +194,12 @@ fn new_socket(config: &Config) -> io::Result<Socket> {
 }
 
 impl Media for Udp {
+    #[inline]
     fn limits(&self) -> Limits {
-        Limits {
-            frame: self.config.frame,
-            run: MAX_SEGMENTS.min(MAX_BYTES / self.config.frame),
-            placement: None,
-        }
+        self.limits
     }
 
+    #[inline]
     fn tx_memory(&self) -> &Pool {
         &self.tx
     }
@@ -206,6 +212,7 @@ impl Media for Udp {
         true
     }
 
+    #[inline]
     fn link(&self) -> Link {
         Link::Up { epoch: self.epoch }
     }
@@ -235,6 +242,21 @@ impl Media for Udp {
 
     fn submit(&mut self, now: Instant, items: &mut dyn Iterator<Item = TxItem>) {
         self.send(now, items);
+    }
+
+    #[inline]
+    fn injects(&self) -> bool {
+        !self.wants_to_write
+    }
+
+    fn inject(&mut self, frames: Frames<'_>) -> bool {
+        let sending = Sending { socket: &self.socket, config: &self.config, limits: self.limits };
+        let sent = self.outbound.inject(&sending, frames);
+        if sent {
+            self.counters.count_injected(frames);
+            self.fault = None;
+        }
+        sent
     }
 
     fn poll(&mut self, now: Instant, receiver: &mut dyn Receiver) {

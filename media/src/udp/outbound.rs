@@ -7,54 +7,100 @@ use socket2::Socket;
 use twinlane_memory::{MAX_VIEWS, Span};
 
 use super::{Config, MAX_BYTES, MAX_SEGMENTS, Mode, sys};
-use crate::{Counters, Instant, Limits, TxItem};
+use crate::{Counters, Frames, Instant, Limits, Route, TxItem};
 
 /// In a run of frames up to this size, one copy is quicker than the kernel's gathering.
-const COALESCED: usize = 256;
+const COALESCED: usize = 512;
 
 pub struct Sending<'a> {
     pub socket: &'a Socket,
     pub config: &'a Config,
     pub limits: Limits,
-    pub now: Instant,
+}
+
+impl Sending<'_> {
+    /// Says whether the socket took `spans`, as one datagram or as several of `segment` bytes.
+    fn send(&self, route: Route, spans: &[Span<'_>], segment: Option<usize>) -> io::Result<bool> {
+        let to = match self.config.mode {
+            Mode::Multicast(port) => SocketAddrV4::new(route.destination.into(), port),
+            Mode::Unicast { peer, .. } => peer.ok_or(io::ErrorKind::NotConnected)?,
+        };
+        let dscp = self.config.dscp[usize::from(route.priority & 7)];
+        Ok(sys::send(self.socket, to, spans, dscp, segment)?.is_some())
+    }
+}
+
+/// Frames of one size, but for the very last, with one route.
+#[derive(Clone, Copy, Debug)]
+struct Batch {
+    /// With the latest of the items' deadlines.
+    route: Route,
+    size: usize,
+    items: u64,
+    frames: usize,
+    bytes: usize,
+    /// How many of the frames have left.
+    done: usize,
+}
+
+impl Batch {
+    const EMPTY: Self =
+        Self { route: Route::to(0), size: 0, items: 0, frames: 0, bytes: 0, done: 0 };
+
+    /// Whether an item with frames of `size` can follow.
+    #[inline]
+    fn admits(&self, item: &TxItem, size: usize) -> bool {
+        let route = |route: Route| (route.destination, route.priority);
+        (size == self.size || size < self.size && item.frames() == 1)
+            && route(item.route) == route(self.route)
+            && self.bytes == self.frames * self.size
+            && self.frames + item.frames() <= MAX_SEGMENTS
+            && self.bytes + item.size() <= MAX_BYTES
+    }
 }
 
 #[derive(Debug)]
 pub struct Outbound {
     offload: bool,
-    /// Frames of one size, but for the very last, with one route.
-    run: Vec<TxItem>,
-    /// How many of the run's frames have left.
-    done: usize,
-    /// An item that was taken, but has to start the next run.
-    carried: Option<TxItem>,
+    batch: Batch,
+    /// The batch is in one of these, by the size of its frames.
+    items: Vec<TxItem>,
     scratch: Box<[u8]>,
+    /// An item that was taken, but has to start the next batch.
+    carried: Option<TxItem>,
 }
 
 impl Outbound {
     pub fn new(offload: bool) -> Self {
-        let scratch = vec![0; COALESCED * MAX_SEGMENTS].into();
-        Self { offload, run: Vec::with_capacity(MAX_SEGMENTS), done: 0, carried: None, scratch }
+        let (items, scratch) =
+            (Vec::with_capacity(MAX_SEGMENTS), vec![0; COALESCED * MAX_SEGMENTS].into());
+        Self { offload, batch: Batch::EMPTY, items, scratch, carried: None }
+    }
+
+    /// Says whether the frames have left. If not, the queued way finds out why.
+    pub fn inject(&self, sending: &Sending<'_>, frames: Frames<'_>) -> bool {
+        let segment = (frames.bytes.len() > frames.size).then_some(frames.size);
+        frames.size <= sending.limits.frame
+            && (self.offload || segment.is_none())
+            && matches!(sending.send(frames.route, &[frames.bytes.into()], segment), Ok(true))
     }
 
     /// Says whether the socket is full.
     pub fn submit(
         &mut self,
+        now: Instant,
         sending: &Sending<'_>,
         items: &mut dyn Iterator<Item = TxItem>,
         counters: &mut Counters,
         fault: &mut Option<io::Error>,
     ) -> bool {
-        while !self.run.is_empty() || self.gather(sending, items, counters) {
-            let overdue = self.run.iter().all(|item| sending.now > item.route.deadline);
-            match if overdue {
-                Err(io::ErrorKind::TimedOut.into())
-            } else {
-                self.write(sending, counters)
-            } {
+        while self.batch.items > 0 || self.gather(&sending.limits, items, counters) {
+            let overdue = now > self.batch.route.deadline;
+            match if overdue { Err(io::ErrorKind::TimedOut.into()) } else { self.write(sending) } {
                 Ok(false) => return true,
                 Ok(true) => {
-                    self.run.drain(..).for_each(|item| counters.count_sent(&item));
+                    counters.bytes_sent += self.batch.bytes as u64;
+                    counters.sent += self.clear();
                     *fault = None;
                 }
                 // The driver cannot segment.
@@ -62,7 +108,7 @@ impl Outbound {
                     self.offload = false
                 }
                 Err(error) => {
-                    counters.failed += self.run.drain(..).count() as u64;
+                    counters.failed += self.clear();
                     *fault = Some(error);
                 }
             }
@@ -71,78 +117,85 @@ impl Outbound {
     }
 
     pub fn fail_all(&mut self, counters: &mut Counters) {
-        counters.failed += self.run.drain(..).chain(self.carried.take()).count() as u64;
+        counters.failed += self.clear() + u64::from(self.carried.take().is_some());
+    }
+
+    /// Says how many items there were.
+    fn clear(&mut self) -> u64 {
+        self.items.clear();
+        std::mem::replace(&mut self.batch, Batch::EMPTY).items
     }
 
     fn gather(
         &mut self,
-        sending: &Sending<'_>,
+        limits: &Limits,
         items: &mut dyn Iterator<Item = TxItem>,
         counters: &mut Counters,
     ) -> bool {
-        let (mut frames, mut bytes) = (0, 0);
-        self.done = 0;
-        while let Some(item) =
-            self.carried.take().or_else(|| items.next().inspect(|_| counters.accepted += 1))
-        {
-            let (size, last) = (item.frame_size(0), item.frame_size(item.frames() - 1));
-            if !sending.limits.allow(&item) || last > size {
-                counters.failed += 1;
-                continue;
+        let mut next = self.carried.take();
+        // Items are large, so this one stays where it is for as long as it can.
+        loop {
+            if next.is_none() {
+                next = items.next();
+                counters.accepted += u64::from(next.is_some());
             }
-            let follows = |first: &TxItem| {
-                let fits =
-                    frames + item.frames() <= MAX_SEGMENTS && bytes + item.size() <= MAX_BYTES;
-                let alike =
-                    size == first.frame_size(0) || size < first.frame_size(0) && item.frames() == 1;
-                let route = |item: &TxItem| (item.route.destination, item.route.priority);
-                fits && alike
-                    && bytes == frames * first.frame_size(0)
-                    && route(&item) == route(first)
-            };
-            if !self.run.first().is_none_or(follows) {
-                self.carried = Some(item);
+            let Some(item) = &next else { break };
+            let size = item.frame_size(0);
+            if !limits.allow(item) || item.size() > size * item.frames() {
+                counters.failed += 1;
+            } else if self.batch.items == 0 || self.batch.admits(item, size) {
+                self.add(item, size, counters);
+                if self.batch.size > COALESCED {
+                    self.items.extend(next.take());
+                }
+            } else {
+                self.carried = next;
                 break;
             }
-            (frames, bytes) = (frames + item.frames(), bytes + item.size());
-            self.run.push(item);
+            next = None;
         }
-        !self.run.is_empty()
+        self.batch.items > 0
     }
 
-    /// Says whether the whole run has left.
-    fn write(&mut self, sending: &Sending<'_>, counters: &mut Counters) -> io::Result<bool> {
-        let (route, size) = (self.run[0].route, self.run[0].frame_size(0));
-        let to = match sending.config.mode {
-            Mode::Multicast(port) => SocketAddrV4::new(route.destination.into(), port),
-            Mode::Unicast { peer, .. } => peer.ok_or(io::ErrorKind::NotConnected)?,
-        };
-        let dscp = sending.config.dscp[usize::from(route.priority & 7)];
-        let total: usize = self.run.iter().map(TxItem::frames).sum();
-        while self.done < total {
-            let count = if self.offload { total - self.done } else { 1 };
-            let all =
-                self.run.iter().flat_map(|item| (0..item.frames()).map(move |frame| (item, frame)));
-            let frames = all.skip(self.done).take(count);
-            let send = |spans: &[Span<'_>]| {
-                sys::send(sending.socket, to, spans, dscp, (count > 1).then_some(size))
-            };
-            let sent = if count > 1 && size <= COALESCED {
-                let len = frames.fold(0, |len, (item, frame)| {
-                    len + item.copy_frame(frame, &mut self.scratch[len..])
-                });
-                counters.bytes_copied += len as u64;
-                send(&[self.scratch[..len].into()])
-            } else {
-                let mut spans = heapless::Vec::<_, { MAX_SEGMENTS * (MAX_VIEWS + 3) }>::new();
-                frames
-                    .for_each(|(item, frame)| item.frame_spans(frame, |span| spans.extend([span])));
-                send(&spans)
-            };
-            if sent?.is_none() {
+    #[inline]
+    fn add(&mut self, item: &TxItem, size: usize, counters: &mut Counters) {
+        let batch = &mut self.batch;
+        if batch.items == 0 {
+            (batch.route, batch.size) = (item.route, size);
+        }
+        if batch.size <= COALESCED {
+            (0..item.frames()).fold(batch.bytes, |at, frame| {
+                at + item.copy_frame(frame, &mut self.scratch[at..])
+            });
+            counters.bytes_copied += item.size() as u64;
+        }
+        batch.route.deadline = batch.route.deadline.max(item.route.deadline);
+        batch.items += 1;
+        batch.frames += item.frames();
+        batch.bytes += item.size();
+    }
+
+    /// Says whether the whole batch has left.
+    fn write(&mut self, sending: &Sending<'_>) -> io::Result<bool> {
+        let Batch { route, size, frames, bytes, ref mut done, .. } = self.batch;
+        while *done < frames {
+            let count = if self.offload { frames - *done } else { 1 };
+            let mut spans = heapless::Vec::<_, { MAX_SEGMENTS * (MAX_VIEWS + 3) }>::new();
+            if size <= COALESCED {
+                spans
+                    .extend([self.scratch[*done * size..bytes.min((*done + count) * size)].into()]);
+            }
+            let all = self
+                .items
+                .iter()
+                .flat_map(|item| (0..item.frames()).map(move |frame| (item, frame)));
+            for (item, frame) in all.skip(*done).take(count) {
+                item.frame_spans(frame, |span| spans.extend([span]));
+            }
+            if !sending.send(route, &spans, (count > 1).then_some(size))? {
                 return Ok(false);
             }
-            self.done += count;
+            *done += count;
         }
         Ok(true)
     }

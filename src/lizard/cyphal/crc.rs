@@ -10,8 +10,24 @@ pub const CRC16_START: u16 = 0xffff;
 pub const CRC32_RESIDUE: u32 = 0x4867_4bc7;
 
 /// Extends a CRC-16/CCITT-FALSE. That of any bytes followed by their own is zero.
-#[inline]
+#[inline(always)]
 pub fn crc16(so_far: u16, bytes: &[u8]) -> u16 {
+    let (odd, blocks) = bytes.split_at(bytes.len() % TABLES);
+    if odd.len() < 4 {
+        return extend_crc16(so_far, bytes);
+    }
+    // The library takes a whole block in the time of four single bytes. From a start of zero,
+    // leading zeros change nothing, and the CRC so far can be added to the first two bytes.
+    let mut block = [0; TABLES];
+    let end = &mut block[TABLES - odd.len()..];
+    twinlane_memory::copy_short(end, odd);
+    end[..2].copy_from_slice(&(u16::from_be_bytes([odd[0], odd[1]]) ^ so_far).to_be_bytes());
+    let so_far = extend_crc16(0, &block);
+    if blocks.is_empty() { so_far } else { extend_crc16(so_far, blocks) }
+}
+
+#[inline(always)]
+fn extend_crc16(so_far: u16, bytes: &[u8]) -> u16 {
     static CRC: Crc<u16, Table<TABLES>> = Crc::<u16, Table<TABLES>>::new(&CRC_16_IBM_3740);
     let mut digest = CRC.digest_with_initial(so_far);
     digest.update(bytes);

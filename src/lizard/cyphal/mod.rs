@@ -13,11 +13,11 @@ pub mod udp;
 use core::ops::Range;
 
 use twinlane_media::{Filter, Instant, Limits, Route, Run, TxItem};
-use twinlane_memory::{Buffer, Gather, Pool, Scattered};
+use twinlane_memory::{Buffer, Gather, Scattered};
 
 pub use self::crc::Checksums;
 pub use self::receive::{Drops, Reassembler, Subscription};
-use super::{Cut, Lizard, Whole};
+use super::{Cut, Lizard, Pack, Packed};
 use crate::transport::Priority;
 
 /// The highest node-ID on UDP. On CAN it is [`can::MAX_NODE`].
@@ -36,8 +36,19 @@ pub enum Port {
 
 impl Port {
     /// Whether the ID is in range.
+    #[inline]
     pub fn is_valid(self) -> bool {
         matches!(self, Self::Message(..8192) | Self::Request(..512) | Self::Response(..512))
+    }
+
+    /// One number for each port, to search by.
+    #[inline]
+    pub(crate) fn key(self) -> u32 {
+        match self {
+            Self::Message(id) => u32::from(id) << 16,
+            Self::Request(id) => u32::from(id) << 16 | 1,
+            Self::Response(id) => u32::from(id) << 16 | 2,
+        }
     }
 }
 
@@ -65,16 +76,19 @@ impl Metadata {
     }
 
     /// Whether all is in range, and only requests and responses have a destination.
+    #[inline(always)]
     pub fn is_valid(&self) -> bool {
-        let addressed = match self.port {
-            Port::Message(_) => self.destination.is_none(),
-            _ => {
-                self.source.is_some()
-                    && self.destination.is_some()
-                    && self.source != self.destination
-            }
+        let addressed = match (self.port, self.source, self.destination) {
+            (Port::Message(_), _, destination) => destination.is_none(),
+            (_, Some(source), Some(destination)) => source != destination,
+            _ => false,
         };
-        addressed && self.port.is_valid() && self.source.max(self.destination) <= Some(MAX_NODE)
+        addressed && self.port.is_valid() && self.nodes_are_within(MAX_NODE)
+    }
+
+    #[inline(always)]
+    fn nodes_are_within(&self, highest: u16) -> bool {
+        self.source.unwrap_or(0) <= highest && self.destination.unwrap_or(0) <= highest
     }
 }
 
@@ -119,15 +133,11 @@ impl Protocol {
         }
     }
 
-    /// Whether a valid transfer of `len` bytes can go through a media.
-    #[inline]
-    pub fn carries(self, metadata: &Metadata, len: usize, limits: &Limits) -> bool {
-        let addressable =
-            self == Self::Udp || metadata.source.max(metadata.destination) <= Some(can::MAX_NODE);
-        addressable
-            && self
-                .single_frame(limits)
-                .is_some_and(|most| metadata.source.is_some() || len <= most)
+    /// Whether a valid transfer of `len` bytes can go through a media with this `single_frame`.
+    #[inline(always)]
+    pub fn carries(self, metadata: &Metadata, len: usize, single_frame: Option<usize>) -> bool {
+        (self == Self::Udp || metadata.nodes_are_within(can::MAX_NODE))
+            && single_frame.is_some_and(|most| metadata.source.is_some() || len <= most)
     }
 
     /// What a media must receive for a node to get the transfers of `port`.
@@ -218,21 +228,6 @@ impl Lizard for Protocol {
     }
 
     #[inline(always)]
-    fn cut_whole(
-        &self,
-        outgoing: &Outgoing,
-        len: usize,
-        limits: &Limits,
-        memory: &Pool,
-    ) -> Option<Whole> {
-        let piece = self.piece(len, 0, limits).filter(|piece| piece.is_last)?;
-        let mut block = memory.buffer(piece.headers_size() + piece.bytes.end).ok()?;
-        let (headers, rest) = block.split_at_mut(piece.headers_size());
-        let destination = self.write_framing(outgoing, &piece, headers, &mut rest[len..]);
-        Some(Whole { block, run: piece.run, destination })
-    }
-
-    #[inline(always)]
     fn cut(
         &self,
         outgoing: &Outgoing,
@@ -250,5 +245,22 @@ impl Lizard for Protocol {
         };
         let item = TxItem::run(framing, piece.run, views, Route::to(destination));
         Some(Cut { item, next: (!piece.is_last).then_some(piece.bytes.end) })
+    }
+}
+
+impl Pack for Protocol {
+    #[inline(always)]
+    fn pack<'a>(
+        &self,
+        outgoing: &Outgoing,
+        fragments: &[&[u8]],
+        len: usize,
+        limits: &Limits,
+        memory: impl FnOnce(usize) -> Option<&'a mut [u8]>,
+    ) -> Option<Packed<'a>> {
+        match self {
+            Self::Udp => udp::pack(outgoing, fragments, len, limits, memory),
+            Self::Can => can::pack(outgoing, fragments, len, limits, memory),
+        }
     }
 }

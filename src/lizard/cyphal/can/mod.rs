@@ -3,10 +3,12 @@
 pub(super) mod partial;
 
 use twinlane_media::{Filter, Limits};
+use twinlane_memory::{concatenate, copy_short};
 
 use super::crc::crc16;
 use super::{Metadata, Outgoing, Piece, Port};
-use crate::transport::Priority;
+use crate::lizard::Packed;
+use crate::transport::{Priority, SMALL};
 
 /// The highest node-ID.
 pub const MAX_NODE: u16 = 127;
@@ -51,7 +53,7 @@ pub(super) fn stride(limits: &Limits) -> Option<usize> {
 }
 
 /// The padding and CRC that follow a payload of `len` bytes.
-#[inline]
+#[inline(always)]
 pub(super) fn tail_size(len: usize, stride: usize) -> usize {
     let crc = if len > stride { CRC_SIZE } else { 0 };
     let in_last = match stride {
@@ -63,7 +65,7 @@ pub(super) fn tail_size(len: usize, stride: usize) -> usize {
     legal(in_last + 1) - (in_last + 1) + crc
 }
 
-#[inline]
+#[inline(always)]
 fn port_bits(port: Port, destination: Option<u16>) -> u32 {
     let service =
         |id: u16| SERVICE | u32::from(id) << 14 | u32::from(destination.unwrap_or(0)) << 7;
@@ -134,6 +136,33 @@ pub fn coalesce(mut filters: &mut [Filter], most: usize) -> &[Filter] {
     filters
 }
 
+#[inline(always)]
+fn identifier(outgoing: &Outgoing) -> u32 {
+    let Metadata { port, priority, source, destination, .. } = outgoing.metadata;
+    // Anonymous senders of different data should not collide on the bus.
+    let pseudonym = ANONYMOUS | u32::from(outgoing.checksums.can.unwrap_or_default() & MAX_NODE);
+    (priority as u32) << 26 | port_bits(port, destination) | source.map_or(pseudonym, u32::from)
+}
+
+#[inline(always)]
+fn tail_byte(outgoing: &Outgoing, index: usize, is_last: bool) -> u8 {
+    let flag = |set: bool, flag| if set { flag } else { 0 };
+    let flags = flag(index == 0, FIRST) | flag(is_last, LAST) | flag(index % 2 == 0, TOGGLE);
+    flags | outgoing.metadata.transfer_id as u8 & TRANSFER_ID
+}
+
+/// Writes the padding and CRC that follow the payload of several frames.
+#[inline(always)]
+fn write_ending(outgoing: &Outgoing, ending: &mut [u8]) {
+    let Some((padding, place)) = ending.split_last_chunk_mut() else { return };
+    let mut crc = outgoing.checksums.can.unwrap_or_default();
+    if !padding.is_empty() {
+        padding.fill(0);
+        crc = crc16(crc, padding);
+    }
+    *place = crc.to_be_bytes();
+}
+
 /// Returns the identifier.
 #[inline(always)]
 pub(super) fn write_framing(
@@ -142,25 +171,84 @@ pub(super) fn write_framing(
     frames: &mut [u8],
     tail: &mut [u8],
 ) -> u32 {
-    let Metadata { port, priority, source, destination, transfer_id } = outgoing.metadata;
-    let (crc, stride) = (outgoing.checksums.can.unwrap_or_default(), piece.run.stride.into());
-    // Anonymous senders of different data should not collide on the bus.
-    let source = source.map_or(ANONYMOUS | u32::from(crc & MAX_NODE), u32::from);
-    let id = (priority as u32) << 26 | port_bits(port, destination) | source;
+    let (id, stride) = (identifier(outgoing), piece.run.stride.into());
     let [a, b, c, d] = id.to_le_bytes();
     for (bytes, (index, is_last)) in frames.as_chunks_mut().0.iter_mut().zip(piece.frames()) {
-        let flag = |set: bool, flag| if set { flag } else { 0 };
-        let flags = flag(index == 0, FIRST) | flag(is_last, LAST) | flag(index % 2 == 0, TOGGLE);
-        *bytes = [a, b, c, d, flags | transfer_id as u8 & TRANSFER_ID];
+        *bytes = [a, b, c, d, tail_byte(outgoing, index, is_last)];
     }
     if !tail.is_empty() {
         let mut whole = [0; 16 + CRC_SIZE];
         if piece.len > stride {
-            let padding = tail_size(piece.len, stride) - CRC_SIZE;
-            let crc = if padding == 0 { crc } else { crc16(crc, &whole[..padding]) };
-            whole[padding..padding + CRC_SIZE].copy_from_slice(&crc.to_be_bytes());
+            write_ending(outgoing, &mut whole[..tail_size(piece.len, stride)]);
         }
-        twinlane_memory::copy_short(tail, &whole[piece.tail()]);
+        copy_short(tail, &whole[piece.tail()]);
     }
     id
+}
+
+#[inline(always)]
+pub(super) fn pack<'a>(
+    outgoing: &Outgoing,
+    fragments: &[&[u8]],
+    len: usize,
+    limits: &Limits,
+    memory: impl FnOnce(usize) -> Option<&'a mut [u8]>,
+) -> Option<Packed<'a>> {
+    // The two MTUs in use get code of their own, with no division and no call to copy.
+    match stride(limits)? {
+        stride if len <= stride => pack_single(outgoing, fragments, len, memory),
+        7 => pack_several::<7>(outgoing, fragments, len, limits.run, memory),
+        63 => pack_several::<63>(outgoing, fragments, len, limits.run, memory),
+        _ => None,
+    }
+}
+
+#[inline(always)]
+fn pack_single<'a>(
+    outgoing: &Outgoing,
+    fragments: &[&[u8]],
+    len: usize,
+    memory: impl FnOnce(usize) -> Option<&'a mut [u8]>,
+) -> Option<Packed<'a>> {
+    let (size, id) = (ID_SIZE + legal(len + 1), identifier(outgoing));
+    let bytes = memory(size)?;
+    // Any padding lies within this, and the rest is overwritten.
+    if let Some(end) = bytes.last_chunk_mut() {
+        *end = [0; 16];
+    }
+    let (head, [data @ .., tail]) = bytes.split_first_chunk_mut()? else { return None };
+    concatenate(data, fragments);
+    (*head, *tail) = (id.to_le_bytes(), tail_byte(outgoing, 0, true));
+    Some(Packed { bytes, frames: 1, size: size as u16, destination: id })
+}
+
+/// Puts payload and ending at the back of the block, and moves each frame's share forward.
+#[inline(always)]
+fn pack_several<'a, const STRIDE: usize>(
+    outgoing: &Outgoing,
+    fragments: &[&[u8]],
+    len: usize,
+    most_frames: usize,
+    memory: impl FnOnce(usize) -> Option<&'a mut [u8]>,
+) -> Option<Packed<'a>> {
+    const FRAMING: usize = ID_SIZE + 1;
+    let body = (len <= SMALL).then(|| len + tail_size(len, STRIDE))?;
+    let full = usize::from((body as u8 - 1) / STRIDE as u8);
+    let block = (full < most_frames).then(|| memory((full + 1) * FRAMING + body))??;
+    let ((last, bytes), id) = (block.split_last_mut()?, identifier(outgoing));
+    *last = tail_byte(outgoing, full, true);
+    let start = full * FRAMING + ID_SIZE;
+    let (payload, ending) = bytes[start..].split_at_mut(len);
+    concatenate(payload, fragments);
+    write_ending(outgoing, ending);
+    for index in 0..full {
+        let share: [u8; STRIDE] = *bytes[start + index * STRIDE..].first_chunk()?;
+        let frame = &mut bytes[index * (STRIDE + FRAMING)..][..STRIDE + FRAMING];
+        frame[..ID_SIZE].copy_from_slice(&id.to_le_bytes());
+        frame[ID_SIZE..][..STRIDE].copy_from_slice(&share);
+        frame[ID_SIZE + STRIDE] = tail_byte(outgoing, index, false);
+    }
+    *bytes[full * (STRIDE + FRAMING)..].first_chunk_mut()? = id.to_le_bytes();
+    let size = (STRIDE + FRAMING) as u16;
+    Some(Packed { bytes: block, frames: full as u16 + 1, size, destination: id })
 }

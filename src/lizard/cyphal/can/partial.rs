@@ -27,25 +27,26 @@ pub struct Partial {
 
 impl Partial {
     /// Starts with the first frame.
+    #[inline(always)]
     pub fn new(
         id: u32,
         interface: u8,
         now: Instant,
         extent: usize,
         buffer: Buffer,
+        data: &[u8],
         tail: u8,
     ) -> Self {
-        Self {
-            id,
-            interface,
-            started: now,
-            touched: now,
-            expected: tail & !FIRST,
-            extent,
-            buffer,
-            len: 0,
-            crc: None,
-        }
+        let (started, touched, expected) = (now, now, tail & !FIRST);
+        let mut partial =
+            Self { id, interface, started, touched, expected, extent, buffer, len: 0, crc: None };
+        partial.add(now, data, tail);
+        partial
+    }
+
+    #[inline(always)]
+    pub fn is_of(&self, id: u32, interface: u8) -> bool {
+        self.id == id && self.interface == interface
     }
 
     /// Whether all that it has is this same first frame.
@@ -54,42 +55,41 @@ impl Partial {
     }
 
     /// Adds a frame, unless it is a repeat or of another transfer.
-    #[inline]
-    pub fn add(&mut self, data: &[u8], tail: u8) -> bool {
+    #[inline(always)]
+    pub fn add(&mut self, now: Instant, data: &[u8], tail: u8) -> bool {
         if tail & !(FIRST | LAST) != self.expected {
             return false;
         }
-        self.expected ^= TOGGLE;
-        match self.buffer.get_mut(self.len..self.len.saturating_add(data.len())) {
+        (self.expected, self.touched) = (self.expected ^ TOGGLE, now);
+        let len = self.len.saturating_add(data.len());
+        match self.buffer.get_mut(self.len..len) {
             Some(room) => copy_short(room, data),
-            None => self.overflow(data),
+            None => self.crc = Some(overflow(&mut self.buffer, self.len, self.crc, data)),
         }
-        self.len = self.len.saturating_add(data.len());
+        self.len = len;
         true
     }
 
-    #[cold]
-    fn overflow(&mut self, data: &[u8]) {
-        let (kept, room) = {
-            let at = self.len.min(self.buffer.len());
-            self.buffer.split_at_mut(at)
-        };
-        room.copy_from_slice(&data[..room.len()]);
-        self.crc = Some(crc16(self.crc.unwrap_or_else(|| crc16(CRC16_START, kept)), data));
-    }
-
     /// Whether the CRC is right.
-    #[inline]
+    #[inline(always)]
     pub fn is_sound(&self) -> bool {
         self.len >= CRC_SIZE
             && self.crc.unwrap_or_else(|| crc16(CRC16_START, &self.buffer[..self.len])) == 0
     }
 
     /// The payload, unless the buffer was too small for what the extent allows.
-    #[inline]
+    #[inline(always)]
     pub fn finish(mut self) -> Option<Shared> {
         let len = self.len.saturating_sub(CRC_SIZE).min(self.extent);
         self.buffer.truncate(len);
         (self.buffer.len() == len).then(|| self.buffer.freeze())
     }
+}
+
+/// Keeps what fits of `data` after `len` bytes, and gives the CRC of all.
+#[cold]
+fn overflow(buffer: &mut [u8], len: usize, crc: Option<u16>, data: &[u8]) -> u16 {
+    let (kept, room) = buffer.split_at_mut(len.min(buffer.len()));
+    room.copy_from_slice(&data[..room.len()]);
+    crc16(crc.unwrap_or_else(|| crc16(CRC16_START, kept)), data)
 }

@@ -1,14 +1,14 @@
 //! Receiving Cyphal/UDP.
 
 use twinlane_media::Instant;
-use twinlane_memory::Shared;
+use twinlane_memory::{Scattered, Shared};
 
-use super::{Reassembler, count};
+use super::{Reassembler, Subscription, count};
 use crate::lizard::cyphal::crc::{CRC32_RESIDUE, crc32};
-use crate::lizard::cyphal::session::Carrier;
+use crate::lizard::cyphal::session::{Carrier, Session};
 use crate::lizard::cyphal::udp::partial::Failure;
 use crate::lizard::cyphal::udp::{self, BadHeader, Header};
-use crate::lizard::cyphal::{Protocol, Received};
+use crate::lizard::cyphal::{Metadata, Protocol, Received};
 
 impl Reassembler {
     /// Takes a Cyphal/UDP datagram. The payload of a transfer is slices of its datagrams.
@@ -21,43 +21,73 @@ impl Reassembler {
             Err(BadHeader::Crc) => return count(&mut self.drops.header_crc),
         };
         let (metadata, end) = (header.metadata, datagram.len());
-        let listener = self.listener(&metadata)?;
+        let listener = self.listeners.find(&metadata, &mut self.drops)?;
         let body = datagram.into_slice(Header::SIZE..end);
         if header.index > 0 || !header.is_last {
-            return self.part_of_many(now, interface, listener, &header, body);
+            let rules = listener.rules;
+            return self.part_of_many(now, interface, &rules, &header, body);
         }
         // A copy from another interface is not worth a CRC.
-        let session = self.judge(listener, &metadata, Carrier::Udp, now)?;
+        let session = Session::new(&metadata, Carrier::UDP, now);
+        let admitted = listener.judge(&session, &mut self.drops)?;
         let Some(len) = body.len().checked_sub(udp::CRC_SIZE) else {
             return count(&mut self.drops.malformed);
         };
         if crc32(0, &body) != CRC32_RESIDUE {
             return count(&mut self.drops.payload_crc);
         }
-        let payload = body.into_slice(0..len.min(self.listeners[listener].rules.extent));
-        self.deliver(listener, session, metadata, now, payload.into())
+        let payload = body.into_slice(0..len.min(listener.rules.extent)).into();
+        if self.redundant && listener.has_gap_before(&metadata) {
+            return self.deliver_or_hold(metadata, now, payload);
+        }
+        listener.commit(admitted, session, &self.state, &mut self.drops)?;
+        Some(Received { metadata, timestamp: now, protocol: Protocol::Udp, payload })
     }
 
+    #[inline(never)]
+    fn deliver_or_hold(
+        &mut self,
+        metadata: Metadata,
+        timestamp: Instant,
+        payload: Scattered,
+    ) -> Option<Received> {
+        let mut transfer = Received { metadata, timestamp, protocol: Protocol::Udp, payload };
+        let listener = self.listeners.find(&metadata, &mut self.drops)?;
+        let session = Session::new(&metadata, Carrier::UDP, timestamp);
+        let admitted = listener.judge(&session, &mut self.drops)?;
+        if self.redundant && !listener.rules.timeout.is_zero() && listener.has_gap_before(&metadata)
+        {
+            match self.waiting.hold(transfer, timestamp + listener.rules.skew, &self.state) {
+                Ok(true) => return None,
+                Ok(false) => return count(&mut self.drops.duplicate),
+                Err(unheld) => transfer = unheld,
+            }
+        }
+        listener.commit(admitted, session, &self.state, &mut self.drops).map(|()| transfer)
+    }
+
+    #[inline(never)]
     fn part_of_many(
         &mut self,
         now: Instant,
         interface: u8,
-        listener: usize,
+        rules: &Subscription,
         header: &Header,
         body: Shared,
     ) -> Option<Received> {
-        let (metadata, rules) = (header.metadata, self.listeners[listener].rules);
+        let metadata = header.metadata;
         let own = |partial: &udp::partial::Partial| {
             partial.interface == interface && partial.is_of(&metadata)
         };
         let place = match self.datagrams.iter().rposition(own) {
-            Some(place) if now - self.datagrams[place].touched <= rules.longest_pause() => place,
+            Some(place) if !rules.has_stalled(self.datagrams[place].touched, now) => place,
             _ => {
-                self.judge(listener, &metadata, Carrier::Udp, now)?;
+                let session = Session::new(&metadata, Carrier::UDP, now);
+                self.listeners
+                    .find(&metadata, &mut self.drops)?
+                    .judge(&session, &mut self.drops)?;
                 self.abandon(
-                    |partial| {
-                        partial.is_of(&metadata) && now - partial.touched > rules.longest_pause()
-                    },
+                    |partial| partial.is_of(&metadata) && rules.has_stalled(partial.touched, now),
                     |_| false,
                 );
                 if self.datagrams.len() >= self.most_partial {
@@ -97,7 +127,6 @@ impl Reassembler {
         let copies = self.datagrams.iter().filter(|partial| partial.is_of(&metadata));
         let timestamp = copies.fold(started, |earliest, partial| earliest.min(partial.started));
         self.datagrams.retain(|partial| !partial.is_of(&metadata));
-        let session = self.judge(listener, &metadata, Carrier::Udp, timestamp)?;
-        self.deliver(listener, session, metadata, timestamp, payload)
+        self.deliver_or_hold(metadata, timestamp, payload)
     }
 }

@@ -2,12 +2,14 @@
 
 mod datagrams;
 mod frames;
+mod listener;
 
 use core::time::Duration;
 
 use twinlane_media::Instant;
-use twinlane_memory::{List, OutOfMemory, Pool, Scattered};
+use twinlane_memory::{List, OutOfMemory, Pool};
 
+use self::listener::Listeners;
 use super::order::Waiting;
 use super::session::{Carrier, Session};
 use super::{Metadata, Port, Protocol, Received, can, udp};
@@ -46,8 +48,11 @@ impl Subscription {
         }
     }
 
-    fn longest_pause(&self) -> Duration {
-        if self.timeout.is_zero() { CUSTOMARY } else { self.timeout.max(LEAST_PAUSE) }
+    /// Whether an unfinished transfer has paused for too long.
+    #[inline]
+    fn has_stalled(&self, touched: Instant, now: Instant) -> bool {
+        let longest = || if self.timeout.is_zero() { CUSTOMARY } else { self.timeout };
+        now > touched + LEAST_PAUSE && now - touched > longest()
     }
 }
 
@@ -75,22 +80,12 @@ pub struct Drops {
     pub exhausted: u64,
 }
 
-#[derive(Debug)]
-struct Listener {
-    port: Port,
-    rules: Subscription,
-    /// By source.
-    sessions: List<Session>,
-}
-
 /// The receiving half of both protocols. All its state is in one pool, and so is bounded.
 #[derive(Debug)]
 pub struct Reassembler {
-    node: Option<u16>,
     state: Pool,
     most_partial: usize,
-    /// By port.
-    listeners: List<Listener>,
+    listeners: Listeners,
     /// The oldest first.
     datagrams: List<udp::partial::Partial>,
     frames: List<can::partial::Partial>,
@@ -104,9 +99,8 @@ impl Reassembler {
     /// For the node `node`. Of each protocol it holds `most_partial` unfinished transfers, each
     /// copy counted, and gives up the one that has been idle for longest to start another.
     pub fn new(node: Option<u16>, state: Pool, most_partial: usize) -> Self {
-        let (listeners, datagrams, frames) = (List::new(), List::new(), List::new());
+        let (listeners, datagrams, frames) = (Listeners::new(node), List::new(), List::new());
         Self {
-            node,
             state,
             most_partial,
             listeners,
@@ -120,20 +114,12 @@ impl Reassembler {
 
     /// Starts to take a port, or changes its rules.
     pub fn subscribe(&mut self, port: Port, rules: Subscription) -> Result<(), OutOfMemory> {
-        match self.listeners.binary_search_by_key(&port, |listener| listener.port) {
-            Ok(place) => self.listeners[place].rules = rules,
-            Err(place) => self.listeners.insert(
-                &self.state,
-                place,
-                Listener { port, rules, sessions: List::new() },
-            )?,
-        }
-        Ok(())
+        self.listeners.set(port, rules, &self.state)
     }
 
     /// Stops taking a port.
     pub fn unsubscribe(&mut self, port: Port) {
-        self.listeners.retain(|listener| listener.port != port);
+        self.listeners.remove(port);
         self.datagrams.retain(|partial| partial.metadata.port != port);
         self.frames.retain(|partial| {
             can::decode(partial.id).is_some_and(|metadata| metadata.port != port)
@@ -142,7 +128,7 @@ impl Reassembler {
 
     /// The ports that it takes.
     pub fn ports(&self) -> impl Iterator<Item = Port> {
-        self.listeners.iter().map(|listener| listener.port)
+        self.listeners.ports()
     }
 
     /// Says whether there are several UDP interfaces. Only then are transfers held back, and
@@ -160,22 +146,16 @@ impl Reassembler {
     fn release_next(&mut self, now: Instant) -> Option<Received> {
         loop {
             let follows_gap = |metadata: &Metadata| {
-                let listener =
-                    self.listeners.iter().find(|listener| listener.port == metadata.port);
-                let mut sessions = listener.iter().flat_map(|listener| &*listener.sessions);
-                sessions.any(|session| {
-                    Some(session.source) == metadata.source
-                        && session.precedes_gap(metadata.transfer_id)
-                })
+                self.listeners.get(metadata.port).is_some_and(|port| port.has_gap_before(metadata))
             };
             let transfer = self.waiting.take(now, |transfer| !follows_gap(&transfer.metadata))?;
-            let Some(listener) = self.listener(&transfer.metadata) else { continue };
-            let Some(update) =
-                self.judge(listener, &transfer.metadata, Carrier::Udp, transfer.timestamp)
-            else {
-                continue;
-            };
-            if self.commit(listener, update, &transfer).is_some() {
+            let session = Session::new(&transfer.metadata, Carrier::UDP, transfer.timestamp);
+            let admitted =
+                self.listeners.find(&transfer.metadata, &mut self.drops).and_then(|port| {
+                    let admitted = port.judge(&session, &mut self.drops)?;
+                    port.commit(admitted, session, &self.state, &mut self.drops)
+                });
+            if admitted.is_some() {
                 return Some(transfer);
             }
         }
@@ -195,8 +175,7 @@ impl Reassembler {
     pub fn expire(&mut self, now: Instant) {
         let listeners = core::mem::take(&mut self.listeners);
         let stale = |port: Port, touched: Instant| {
-            let listener = listeners.iter().find(|listener| listener.port == port);
-            listener.is_none_or(|listener| now - touched > listener.rules.longest_pause())
+            listeners.get(port).is_none_or(|listener| listener.rules.has_stalled(touched, now))
         };
         self.abandon(
             |partial| stale(partial.metadata.port, partial.touched),
@@ -249,98 +228,11 @@ impl Reassembler {
         self.frames.retain(|partial| !frames(partial));
         self.drops.abandoned += (before - self.datagrams.len() - self.frames.len()) as u64;
     }
-
-    #[inline(always)]
-    fn listener(&mut self, metadata: &Metadata) -> Option<usize> {
-        let ours = metadata.destination.is_none() || metadata.destination == self.node;
-        let place = self.listeners.binary_search_by_key(&metadata.port, |listener| listener.port);
-        place.ok().filter(|_| ours).or_else(|| count(&mut self.drops.unwanted))
-    }
-
-    /// If the transfer is new: what its session would become, and where that is or belongs.
-    #[inline(always)]
-    fn judge(
-        &mut self,
-        listener: usize,
-        metadata: &Metadata,
-        carrier: Carrier,
-        timestamp: Instant,
-    ) -> Option<Update> {
-        let Listener { rules, sessions, .. } = &self.listeners[listener];
-        let session =
-            Session::new(metadata.source.unwrap_or(u16::MAX), metadata, carrier, timestamp);
-        let place = sessions.binary_search_by_key(&session.source, |session| session.source);
-        if let Ok(place) = place
-            && !sessions[place].admits(&session, rules)
-        {
-            return count(&mut self.drops.duplicate);
-        }
-        Some(Update {
-            session,
-            place,
-            protocol: if carrier == Carrier::Udp { Protocol::Udp } else { Protocol::Can },
-        })
-    }
-
-    #[inline(always)]
-    fn deliver(
-        &mut self,
-        listener: usize,
-        update: Update,
-        metadata: Metadata,
-        timestamp: Instant,
-        payload: Scattered,
-    ) -> Option<Received> {
-        let mut transfer = Received { metadata, timestamp, protocol: update.protocol, payload };
-        let Listener { rules, sessions, .. } = &self.listeners[listener];
-        let gap =
-            || update.place.is_ok_and(|place| sessions[place].precedes_gap(metadata.transfer_id));
-        if self.redundant && update.protocol == Protocol::Udp && !rules.timeout.is_zero() && gap() {
-            match self.waiting.hold(transfer, timestamp + rules.skew, &self.state) {
-                Ok(true) => return None,
-                Ok(false) => return count(&mut self.drops.duplicate),
-                Err(unheld) => transfer = unheld,
-            }
-        }
-        self.commit(listener, update, &transfer).map(|()| transfer)
-    }
-
-    #[inline(always)]
-    fn commit(&mut self, listener: usize, update: Update, transfer: &Received) -> Option<()> {
-        let listener = &mut self.listeners[listener];
-        match update.place {
-            Ok(place) => listener.sessions[place] = update.session,
-            // Anonymous transfers have no stream, so each is delivered.
-            Err(_) if transfer.metadata.source.is_none() => {}
-            Err(_) => listener
-                .meet(update.session, transfer.timestamp, &self.state)
-                .or_else(|| count(&mut self.drops.exhausted))?,
-        }
-        Some(())
-    }
 }
 
-struct Update {
-    session: Session,
-    place: Result<usize, usize>,
-    protocol: Protocol,
-}
-
-impl Listener {
-    /// Remembers a new source, if there is room.
-    fn meet(&mut self, session: Session, now: Instant, state: &Pool) -> Option<()> {
-        if self.sessions.len() >= self.rules.sources
-            || self.sessions.reserve(state, self.sessions.len() + 1).is_err()
-        {
-            self.sessions.retain(|session| !session.has_lapsed(now, &self.rules));
-        }
-        let place = self.sessions.partition_point(|known| known.source < session.source);
-        (self.sessions.len() < self.rules.sources)
-            .then(|| self.sessions.insert(state, place, session).ok())?
-    }
-}
-
+#[inline(always)]
 fn count<T>(counter: &mut u64) -> Option<T> {
+    core::hint::cold_path();
     *counter += 1;
     None
 }

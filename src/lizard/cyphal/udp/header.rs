@@ -92,8 +92,7 @@ impl Header {
 
 /// The CRC of all but a header's last two bytes.
 ///
-/// The library is twice as quick on whole blocks of 16. Starting from zero, leading zeros change
-/// nothing, and inverting the first two bytes stands for the usual start.
+/// It is padded to whole blocks as in [`crc16`], but in one go, while the fields are in registers.
 #[inline(always)]
 fn crc_of(header: &[u8; Header::SIZE]) -> [u8; 2] {
     let mut blocks = [0; 32];

@@ -4,10 +4,11 @@ mod header;
 pub(super) mod partial;
 
 use twinlane_media::Limits;
-use twinlane_memory::copy_short;
+use twinlane_memory::{concatenate, copy_short};
 
 pub use self::header::{BadHeader, Header};
 use super::{Outgoing, Piece, Port};
+use crate::lizard::Packed;
 
 pub(super) const CRC_SIZE: usize = 4;
 
@@ -42,4 +43,28 @@ pub(super) fn write_framing(
     }
     copy_short(tail, &outgoing.checksums.udp.unwrap_or_default().to_le_bytes()[piece.tail()]);
     group(metadata.port, metadata.destination)
+}
+
+/// Packs a transfer of one datagram.
+#[inline(always)]
+pub(super) fn pack<'a>(
+    outgoing: &Outgoing,
+    fragments: &[&[u8]],
+    len: usize,
+    limits: &Limits,
+    memory: impl FnOnce(usize) -> Option<&'a mut [u8]>,
+) -> Option<Packed<'a>> {
+    let size = u16::try_from(Header::SIZE + len + CRC_SIZE).ok()?;
+    let block = (usize::from(size) <= limits.frame).then(|| memory(size.into()))??;
+    let (header, body) = block.split_first_chunk_mut()?;
+    let ((payload, crc), metadata) = (body.split_last_chunk_mut()?, outgoing.metadata);
+    *header = Header { metadata, index: 0, is_last: true }.encode();
+    concatenate(payload, fragments);
+    *crc = outgoing.checksums.udp.unwrap_or_default().to_le_bytes();
+    Some(Packed {
+        bytes: block,
+        frames: 1,
+        size,
+        destination: group(metadata.port, metadata.destination),
+    })
 }
