@@ -192,7 +192,7 @@ fn messages_allocate_nothing_however_they_are_sent_and_arrive_with_no_copy() {
     use twinlane::message::*;
 
     let _alone = ALONE.lock();
-    let [mut sender, mut receiver] = [1, 2].map(|id| Node::new(Some(id)).unwrap());
+    let [mut sender, mut receiver] = [Some(1), None].map(|id| Node::new(id).unwrap());
     for _ in 0..2 {
         let any = "127.0.0.1:0".parse().unwrap();
         let far = udp::Udp::open(udp::Config::unicast(any, None)).unwrap();

@@ -1,7 +1,8 @@
 //! Cyphal, in memory beside canadensis and through sockets beside a call for each datagram.
 //!
-//! `cargo bench --bench messages -- [udp|can|fd|sockets]`
+//! `cargo bench --bench messages -- [udp|can|fd|codecs|sockets]`
 
+mod codecs;
 mod memory;
 mod peer;
 mod sockets;
@@ -49,11 +50,15 @@ fn median(mut values: Vec<f64>) -> f64 {
     values[values.len() / 2]
 }
 
+fn text(value: Option<f64>, digits: usize) -> String {
+    value.map_or("lost".into(), |value| format!("{value:.digits$}"))
+}
+
 fn main() {
     let only = std::env::args().skip(1).find(|argument| !argument.starts_with('-'));
     let wanted = |name: &str| only.as_ref().is_none_or(|only| only == name);
     println!(
-        "| Bus | Bytes | TX / RX, ns | Two interfaces | canadensis | Times faster |\n|---|---|---|---|---|---|"
+        "| Bus | Bytes | TX / RX, ns | Two interfaces | Queued TX | canadensis | Times faster |\n|---|---|---|---|---|---|---|"
     );
     for (name, bus) in [("udp", Bus::Udp), ("can", Bus::Can), ("fd", Bus::Fd)]
         .into_iter()
@@ -70,22 +75,24 @@ fn main() {
                 ]);
             }
             cases.extend([peer::send(bus, &payload), peer::receive(bus, size, &recording)]);
+            cases.push(memory::queue(bus, 1, &payload));
             let times = race(&mut cases);
             let pair = |pair: &[Option<f64>], digits| {
-                let text = |value: Option<f64>| {
-                    value.map_or("lost".into(), |value| format!("{value:.digits$}"))
-                };
-                format!("{} / {}", text(pair[0]), text(pair[1]))
+                format!("{} / {}", text(pair[0], digits), text(pair[1], digits))
             };
             let ratios = [0, 1].map(|way| Some(times[4 + way]? / times[way]?));
             println!(
-                "| {name} | {size} | {} | {} | {} | {} |",
+                "| {name} | {size} | {} | {} | {} | {} | {} |",
                 pair(&times[..2], 0),
                 pair(&times[2..], 0),
+                text(times[6], 0),
                 pair(&times[4..], 0),
                 pair(&ratios, 1)
             );
         }
+    }
+    if wanted("codecs") {
+        codecs::report();
     }
     if wanted("sockets") {
         sockets::report();

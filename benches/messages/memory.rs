@@ -20,7 +20,7 @@ pub type Recording = Rc<[Vec<Vec<u8>>]>;
 
 /// Walks each item as a NIC's descriptors would, copies injected and CAN frames to a mailbox, and
 /// at each poll receives one recorded transfer, by a copy.
-struct Nic {
+pub struct Nic {
     bus: Bus,
     limits: Limits,
     mailbox: [u8; 1432],
@@ -69,7 +69,7 @@ impl Media for Nic {
     }
 
     fn injects(&self) -> bool {
-        true
+        self.tape.is_none()
     }
 
     #[inline(always)]
@@ -82,9 +82,9 @@ impl Media for Nic {
     }
 
     fn poll(&mut self, _: Instant, receiver: &mut dyn Receiver) {
-        self.replay[self.next]
-            .iter()
-            .for_each(|frame| receiver.borrowed_frame(frame, &self.memory));
+        for frame in &self.replay[self.next] {
+            receiver.borrowed_frame(frame, &self.memory);
+        }
         self.next = if self.next + 1 < self.replay.len() { self.next + 1 } else { 0 };
     }
 
@@ -95,7 +95,7 @@ impl Media for Nic {
     }
 }
 
-fn node(
+pub fn node(
     id: Option<u16>,
     bus: Bus,
     interfaces: usize,
@@ -165,6 +165,7 @@ pub fn send(bus: Bus, interfaces: usize, payload: &[u8]) -> Case {
 pub fn receive(bus: Bus, interfaces: usize, size: usize, recording: &Recording) -> Case {
     let (mut node, mut now, mut left, length) =
         (node(None, bus, interfaces, None, recording), Instant(0), 0, recording.len());
+
     node.subscribe(Port::Message(SUBJECT), Subscription::new(size)).unwrap();
     Box::new(move || {
         if left == 0 {

@@ -8,18 +8,19 @@ use twinlane::media::udp::{Config, Udp};
 use twinlane::message::{Node, Port, Protocol, Subscription};
 
 use crate::memory::{SUBJECT, envelope};
-use crate::{Case, SIZES, race};
+use crate::{Case, SIZES, race, text};
+
+/// As many as a node's queue takes at the nominal priority.
+const BURST: usize = 96;
 
 pub fn report() {
     println!(
         "\n| Bytes | Burst | ns each | Two interfaces | A call for each datagram | Times faster |\n|---|---|---|---|---|---|"
     );
-    let bursts = SIZES.map(|size| (size, ((64 << 10) / size).clamp(1, 64)));
+    let bursts = SIZES.map(|size| (size, ((64 << 10) / size).clamp(1, BURST)));
     for (size, burst) in [(64, 1)].into_iter().chain(bursts) {
         let times = race(&mut [nodes(1, size, burst), nodes(2, size, burst), plain(size, burst)]);
-        let each = times
-            .iter()
-            .map(|time| time.map_or("lost".into(), |time| format!("{:.0}", time / burst as f64)));
+        let each = times.iter().map(|time| text(time.map(|time| time / burst as f64), 0));
         let ratio = times[2].zip(times[0]).map_or(f64::NAN, |(plain, ours)| plain / ours);
         println!("| {size} | {burst} | {} | {ratio:.1} |", each.collect::<Vec<_>>().join(" | "));
     }

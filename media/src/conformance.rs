@@ -327,8 +327,12 @@ fn injected_frames_arrive_one_by_one<A: Media, B: Media>(bench: &mut Bench<A, B>
     let size = limits.frame.min(100);
     let mut frames: Vec<_> = (1..limits.run.min(3)).map(|seed| bench.frame(seed, size)).collect();
     frames.push(bench.frame(0, size.min(9)));
-    let bytes = frames.concat();
-    assert!(bench.a.inject(Frames { bytes: &bytes, size, route: Route::to(0) }), "refused");
+    let mut bytes = frames.concat();
+    // It may refuse several, but then sends none of them.
+    if !bench.a.inject(Frames { bytes: &bytes, size, route: Route::to(0) }) {
+        (bytes, frames) = (bench.frame(7, size), vec![bench.frame(7, size)]);
+        assert!(bench.a.inject(Frames { bytes: &bytes, size, route: Route::to(0) }), "refused");
+    }
     bench.until("the frames arrive", |bench| bench.inbox.frames.len() == frames.len());
     assert!(bench.inbox.frames.iter().map(|frame| frame.to_vec()).eq(frames), "a frame changed");
     assert_eq!((bench.a.counters().sent, bench.a.counters().bytes_sent), (1, bytes.len() as u64));

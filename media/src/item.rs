@@ -183,6 +183,18 @@ impl TxItem {
         header.len() + share.len() + trailer.len()
     }
 
+    /// Copies all its frames, back to back.
+    ///
+    /// # Panics
+    /// If `destination` is too short.
+    #[inline]
+    pub fn copy_frames(&self, destination: &mut [u8]) {
+        if self.framing_stride() == 0 && self.carried() == 0 {
+            return destination[..self.framing.len()].copy_from_slice(&self.framing);
+        }
+        (0..self.frames()).fold(0, |at, frame| at + self.copy_frame(frame, &mut destination[at..]));
+    }
+
     /// The parts of a frame whose share is all in the tail or in the first view, as most are.
     #[inline(always)]
     fn simple_frame(&self, frame: usize) -> Option<[&[u8]; 3]> {

@@ -5,7 +5,7 @@ use core::time::Duration;
 
 use twinlane_media::{Instant, Media};
 
-use super::topic::{LIFETIME, queue};
+use super::topic::{LIFETIME, send};
 use super::{Envelope, Error, Metadata, Node, Port, Priority, Protocol, Sample, Subscription};
 use crate::codec::{Decode, Encode};
 
@@ -81,10 +81,9 @@ impl<Q: ?Sized, R: ?Sized, C: Encode<Q> + Decode<R>> Client<Q, R, C> {
         {
             return Err(Error::Busy);
         }
-        queue::<Q, C, M, I, N>(node, &envelope, self.most, (request, &[]))?;
+        send::<Q, C, M, I, N>(node, Some(now), &envelope, self.most, (request, &[]))?;
         self.pending.extend([(envelope.transfer_id, deadline)]);
         self.transfer_id += 1;
-        node.flush(now);
         Ok(envelope.transfer_id)
     }
 
@@ -164,8 +163,6 @@ impl<Q: ?Sized, R: ?Sized, C: Decode<Q> + Encode<R>> Server<Q, R, C> {
             transfer_id,
             deadline: now + self.lifetime,
         };
-        queue::<R, C, M, I, N>(node, &envelope, self.most, (response, &[]))?;
-        node.flush(now);
-        Ok(())
+        send::<R, C, M, I, N>(node, Some(now), &envelope, self.most, (response, &[]))
     }
 }

@@ -4,29 +4,39 @@ use core::marker::PhantomData;
 use core::time::Duration;
 
 use twinlane_media::{Instant, Media};
-use twinlane_memory::{Gather, Pool, Shared};
+use twinlane_memory::{Pool, Shared};
 
 use super::{Envelope, Error, Node, Port, Priority, Received, Subscription};
 use crate::codec::{CodecError, Decode, Encode};
+use crate::transport::SMALL;
 
 /// How long a transfer may wait to be sent, unless the user says otherwise.
 pub(super) const LIFETIME: Duration = Duration::from_secs(1);
 
-/// Encodes a value straight into TX memory, and queues it.
-#[inline]
-pub(super) fn queue<T: ?Sized, C: Encode<T>, M: Media, const I: usize, const Q: usize>(
+/// Encodes a value straight into TX memory, and queues it. Given the time, it also sends it.
+#[inline(always)]
+pub(super) fn send<T: ?Sized, C: Encode<T>, M: Media, const I: usize, const Q: usize>(
     node: &mut Node<M, I, Q>,
+    now: Option<Instant>,
     envelope: &Envelope,
     most: usize,
     (value, blobs): (&T, &[Shared]),
 ) -> Result<(), Error> {
-    let payload: Gather = C::encode(
-        value,
-        blobs,
-        node.loan(C::size(value).map_or(most, |size| size.min(most)))?,
-        &node.state,
-    )?;
-    node.queue_views(envelope, payload)
+    let buffer = node.loan(C::size(value).map_or(most, |size| size.min(most)))?;
+    let payload = C::encode(value, blobs, buffer, &node.state)?;
+    let small = match payload.views() {
+        [view] => view.as_bytes().filter(|bytes| bytes.len() <= SMALL),
+        _ => None,
+    };
+    match (small, now) {
+        (Some(bytes), Some(now)) => node.send(now, envelope, &[bytes]),
+        (Some(bytes), None) => node.queue(envelope, &[bytes]),
+        (None, _) => {
+            let queued = node.queue_views(envelope, payload);
+            now.into_iter().for_each(|now| node.flush(now));
+            queued
+        }
+    }
 }
 
 /// Publishes values of `T` on one subject, with the codec `C`. Keep one for each subject, as it
@@ -64,9 +74,9 @@ impl<T: ?Sized, C: Encode<T>> Publisher<T, C> {
         now: Instant,
         value: &T,
     ) -> Result<(), Error> {
-        let queued = self.queue(node, now, value, &[]);
-        node.flush(now);
-        queued
+        send::<T, C, M, I, Q>(node, Some(now), &self.envelope(now), self.most, (value, &[]))?;
+        self.transfer_id = self.transfer_id.wrapping_add(1);
+        Ok(())
     }
 
     /// Queues a value, to leave with others at the node's next flush. A codec that can sends
@@ -79,17 +89,16 @@ impl<T: ?Sized, C: Encode<T>> Publisher<T, C> {
         value: &T,
         blobs: &[Shared],
     ) -> Result<(), Error> {
-        let Self { priority, transfer_id, .. } = *self;
-        let envelope = Envelope {
-            port: Port::Message(self.subject),
-            priority,
-            destination: None,
-            transfer_id,
-            deadline: now + self.lifetime,
-        };
-        queue::<T, C, M, I, Q>(node, &envelope, self.most, (value, blobs))?;
-        self.transfer_id = transfer_id.wrapping_add(1);
+        send::<T, C, M, I, Q>(node, None, &self.envelope(now), self.most, (value, blobs))?;
+        self.transfer_id = self.transfer_id.wrapping_add(1);
         Ok(())
+    }
+
+    #[inline(always)]
+    fn envelope(&self, now: Instant) -> Envelope {
+        let Self { priority, transfer_id, .. } = *self;
+        let (port, deadline) = (Port::Message(self.subject), now + self.lifetime);
+        Envelope { port, priority, destination: None, transfer_id, deadline }
     }
 }
 

@@ -107,14 +107,26 @@ impl<T, D> Group<'_, T, D> {
         let source = match payload {
             Payload::Borrowed(source) => source,
             Payload::Views(views) => {
-                self.share(views.clone());
+                self.share(views);
                 views
             }
         };
         let len = source.size();
         if len == 0 {
-            self.share(Gather::new());
+            self.share(&Gather::new());
         }
+        if self.waiting() > 0 {
+            self.copy(source, len);
+        }
+    }
+
+    fn copy<M: Media, L: Lizard<Metadata = D>, const QUEUE: usize>(
+        &mut self,
+        source: &dyn Borrowed,
+        len: usize,
+    ) where
+        T: AsMut<Leg<M, L, QUEUE>>,
+    {
         // Media that reach only their own memory give theirs first, as the others can share it.
         // Among equals the longest queue gives, so that a stalled leg ties up its own pool.
         for own_memory_only in [true, false] {
@@ -127,7 +139,10 @@ impl<T, D> Group<'_, T, D> {
                 if !source.copy_to(&mut copy) {
                     return self.settle(|_| Some(Err(Refusal::Changed)));
                 }
-                self.share(copy.into());
+                self.share(&copy.into());
+                if self.waiting() == 0 {
+                    return;
+                }
             }
         }
         self.settle(|_| Some(Err(OutOfMemory { wanted: len }.into())));
@@ -154,21 +169,14 @@ impl<T, D> Group<'_, T, D> {
 
     /// Queues `views` wherever they can be reached.
     #[inline(always)]
-    fn share<M: Media, L: Lizard<Metadata = D>, const QUEUE: usize>(&mut self, mut views: Gather)
+    fn share<M: Media, L: Lizard<Metadata = D>, const QUEUE: usize>(&mut self, views: &Gather)
     where
         T: AsMut<Leg<M, L, QUEUE>>,
     {
-        let (transfer, mut waiting) = (self.transfer, self.waiting());
+        let transfer = self.transfer;
         self.settle(|leg| {
-            waiting -= 1;
             let reached = views.views().iter().all(|view| leg.media().reaches(view));
-            // The last leg needs no reference of its own.
-            reached.then(|| {
-                leg.push(
-                    transfer,
-                    if waiting == 0 { core::mem::take(&mut views) } else { views.clone() },
-                )
-            })
+            reached.then(|| leg.push(transfer, views))
         });
     }
 

@@ -120,7 +120,7 @@ impl<M: Media, L: Lizard, const QUEUE: usize> Leg<M, L, QUEUE> {
     pub(super) fn push(
         &mut self,
         transfer: &Transfer<L::Metadata>,
-        payload: Gather,
+        payload: &Gather,
     ) -> Result<(), Refusal> {
         let framing = self.memory.buffer(self.lizard.framing_size(
             &transfer.metadata,
@@ -129,7 +129,10 @@ impl<M: Media, L: Lizard, const QUEUE: usize> Leg<M, L, QUEUE> {
             &self.media.limits(),
         ))?;
         let queued = self.enqueue(transfer, framing, payload.pinned())?;
-        queued.views = Some(Views { metadata: transfer.metadata.clone(), payload, offset: 0 });
+        let (metadata, empty) = (transfer.metadata.clone(), Gather::new());
+        let views = queued.views.insert(Views { metadata, payload: empty, offset: 0 });
+        // Cloned in place, as a list is large to move.
+        payload.views().iter().for_each(|view| _ = views.payload.push(view.clone()));
         Ok(())
     }
 

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 
 use twinlane::media::{
-    Counters, Filter, FilterError, Instant, Limits, Link, Media, Receiver, TxItem,
+    Counters, Filter, FilterError, Frames, Instant, Limits, Link, Media, Receiver, TxItem,
 };
 use twinlane::memory::{Pool, PoolLayout, PoolMonitor, Region, SizeClass, View};
 use twinlane::message::{Config, Node, Protocol};
@@ -126,6 +126,25 @@ impl Media for Wire {
             state.counters.accepted += 1;
             state.counters.count_sent(&item);
         }
+    }
+
+    fn injects(&self) -> bool {
+        !self.state.borrow().down
+    }
+
+    fn inject(&mut self, frames: Frames<'_>) -> bool {
+        let (state, each) = (&mut *self.state.borrow_mut(), frames.bytes.chunks(frames.size));
+        assert!(
+            each.len() <= self.limits.run
+                && each.clone().all(|frame| frame.len() <= self.limits.frame)
+        );
+        if state.room == Some(0) {
+            return false;
+        }
+        state.sent.extend(each.map(|frame| (frames.route.destination, frame.to_vec())));
+        state.room = state.room.map(|room| room - 1);
+        state.counters.count_injected(frames);
+        true
     }
 
     fn poll(&mut self, _: Instant, receiver: &mut dyn Receiver) {

@@ -24,8 +24,9 @@ use crate::{
 
 /// The most bytes in a datagram, or in a run of them.
 const MAX_BYTES: usize = 65_507;
-/// The most datagrams in a run, on every kernel that has them.
-const MAX_SEGMENTS: usize = 64;
+/// The most datagrams in a run: on recent kernels, and on all that have runs.
+const MAX_SEGMENTS: usize = 128;
+const SURE_SEGMENTS: usize = 64;
 
 /// Whom a [`Udp`] talks to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -126,7 +127,7 @@ impl Udp {
             tx: Pool::in_pages(&classes.map(|(size, count)| SizeClass { size, count }))?,
             limits: Limits {
                 frame: config.frame,
-                run: MAX_SEGMENTS.min(MAX_BYTES / config.frame),
+                run: SURE_SEGMENTS.min(MAX_BYTES / config.frame),
                 placement: None,
             },
             config,

@@ -6,7 +6,7 @@ use std::net::SocketAddrV4;
 use socket2::Socket;
 use twinlane_memory::{MAX_VIEWS, Span};
 
-use super::{Config, MAX_BYTES, MAX_SEGMENTS, Mode, sys};
+use super::{Config, MAX_BYTES, MAX_SEGMENTS, Mode, SURE_SEGMENTS, sys};
 use crate::{Counters, Frames, Instant, Limits, Route, TxItem};
 
 /// In a run of frames up to this size, one copy is quicker than the kernel's gathering.
@@ -61,7 +61,8 @@ impl Batch {
 
 #[derive(Debug)]
 pub struct Outbound {
-    offload: bool,
+    /// The most datagrams that one call takes.
+    segments: usize,
     batch: Batch,
     /// The batch is in one of these, by the size of its frames.
     items: Vec<TxItem>,
@@ -74,14 +75,20 @@ impl Outbound {
     pub fn new(offload: bool) -> Self {
         let (items, scratch) =
             (Vec::with_capacity(MAX_SEGMENTS), vec![0; COALESCED * MAX_SEGMENTS].into());
-        Self { offload, batch: Batch::EMPTY, items, scratch, carried: None }
+        Self {
+            segments: if offload { MAX_SEGMENTS } else { 1 },
+            batch: Batch::EMPTY,
+            items,
+            scratch,
+            carried: None,
+        }
     }
 
     /// Says whether the frames have left. If not, the queued way finds out why.
     pub fn inject(&self, sending: &Sending<'_>, frames: Frames<'_>) -> bool {
         let segment = (frames.bytes.len() > frames.size).then_some(frames.size);
         frames.size <= sending.limits.frame
-            && (self.offload || segment.is_none())
+            && (self.segments > 1 || segment.is_none())
             && matches!(sending.send(frames.route, &[frames.bytes.into()], segment), Ok(true))
     }
 
@@ -104,8 +111,14 @@ impl Outbound {
                     *fault = None;
                 }
                 // The driver cannot segment.
-                Err(error) if self.offload && error.raw_os_error() == Some(libc::EIO) => {
-                    self.offload = false
+                Err(error) if self.segments > 1 && error.raw_os_error() == Some(libc::EIO) => {
+                    self.segments = 1
+                }
+                Err(error)
+                    if self.segments.min(self.batch.frames) > SURE_SEGMENTS
+                        && error.raw_os_error() == Some(libc::EINVAL) =>
+                {
+                    self.segments = SURE_SEGMENTS
                 }
                 Err(error) => {
                     counters.failed += self.clear();
@@ -132,54 +145,47 @@ impl Outbound {
         items: &mut dyn Iterator<Item = TxItem>,
         counters: &mut Counters,
     ) -> bool {
-        let mut next = self.carried.take();
-        // Items are large, so this one stays where it is for as long as it can.
-        loop {
-            if next.is_none() {
-                next = items.next();
-                counters.accepted += u64::from(next.is_some());
-            }
-            let Some(item) = &next else { break };
-            let size = item.frame_size(0);
-            if !limits.allow(item) || item.size() > size * item.frames() {
-                counters.failed += 1;
-            } else if self.batch.items == 0 || self.batch.admits(item, size) {
-                self.add(item, size, counters);
-                if self.batch.size > COALESCED {
-                    self.items.extend(next.take());
-                }
-            } else {
-                self.carried = next;
-                break;
-            }
-            next = None;
+        if let Some(item) = self.carried.take() {
+            self.add(&mut Some(item), limits, counters);
+        }
+        while self.carried.is_none()
+            && let next @ Some(_) = &mut items.next()
+        {
+            counters.accepted += 1;
+            self.add(next, limits, counters);
         }
         self.batch.items > 0
     }
 
-    #[inline]
-    fn add(&mut self, item: &TxItem, size: usize, counters: &mut Counters) {
-        let batch = &mut self.batch;
-        if batch.items == 0 {
+    /// Items are large, so one is moved out of `next` only if it has to be kept.
+    #[inline(always)]
+    fn add(&mut self, next: &mut Option<TxItem>, limits: &Limits, counters: &mut Counters) {
+        let (Some(item), batch) = (&*next, &mut self.batch) else { return };
+        let size = item.frame_size(0);
+        if !limits.allow(item) || item.size() > size * item.frames() {
+            return counters.failed += 1;
+        } else if batch.items == 0 {
             (batch.route, batch.size) = (item.route, size);
+        } else if !batch.admits(item, size) {
+            return self.carried = next.take();
         }
-        if batch.size <= COALESCED {
-            (0..item.frames()).fold(batch.bytes, |at, frame| {
-                at + item.copy_frame(frame, &mut self.scratch[at..])
-            });
-            counters.bytes_copied += item.size() as u64;
-        }
+        let start = batch.bytes;
         batch.route.deadline = batch.route.deadline.max(item.route.deadline);
         batch.items += 1;
         batch.frames += item.frames();
         batch.bytes += item.size();
+        if batch.size > COALESCED {
+            return self.items.extend(next.take());
+        }
+        item.copy_frames(&mut self.scratch[start..batch.bytes]);
+        counters.bytes_copied += item.size() as u64;
     }
 
     /// Says whether the whole batch has left.
     fn write(&mut self, sending: &Sending<'_>) -> io::Result<bool> {
         let Batch { route, size, frames, bytes, ref mut done, .. } = self.batch;
         while *done < frames {
-            let count = if self.offload { frames - *done } else { 1 };
+            let count = self.segments.min(frames - *done);
             let mut spans = heapless::Vec::<_, { MAX_SEGMENTS * (MAX_VIEWS + 3) }>::new();
             if size <= COALESCED {
                 spans

@@ -147,7 +147,8 @@ fn identifier(outgoing: &Outgoing) -> u32 {
 #[inline(always)]
 fn tail_byte(outgoing: &Outgoing, index: usize, is_last: bool) -> u8 {
     let flag = |set: bool, flag| if set { flag } else { 0 };
-    let flags = flag(index == 0, FIRST) | flag(is_last, LAST) | flag(index % 2 == 0, TOGGLE);
+    let flags =
+        flag(index == 0, FIRST) | flag(is_last, LAST) | flag(index.is_multiple_of(2), TOGGLE);
     flags | outgoing.metadata.transfer_id as u8 & TRANSFER_ID
 }
 

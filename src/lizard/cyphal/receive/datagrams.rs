@@ -23,12 +23,15 @@ impl Reassembler {
         let (metadata, end) = (header.metadata, datagram.len());
         let listener = self.listeners.find(&metadata, &mut self.drops)?;
         let body = datagram.into_slice(Header::SIZE..end);
+        let session = Session::new(&metadata, Carrier::UDP, now);
         if header.index > 0 || !header.is_last {
+            if self.datagrams.is_empty() {
+                listener.judge(&session, &mut self.drops)?;
+            }
             let rules = listener.rules;
             return self.part_of_many(now, interface, &rules, &header, body);
         }
         // A copy from another interface is not worth a CRC.
-        let session = Session::new(&metadata, Carrier::UDP, now);
         let admitted = listener.judge(&session, &mut self.drops)?;
         let Some(len) = body.len().checked_sub(udp::CRC_SIZE) else {
             return count(&mut self.drops.malformed);
