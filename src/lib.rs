@@ -21,6 +21,8 @@ pub mod codec;
 pub mod lizard;
 pub mod message;
 #[cfg(feature = "flows")]
+pub mod mxl;
+#[cfg(feature = "flows")]
 pub mod replicate;
 #[cfg(feature = "flows")]
 pub mod ring;

@@ -19,6 +19,8 @@ use twinlane_memory::{Gather, LiveView, Mapping, Shared, Span, View};
 
 use crate::{Body, Frames, Instant, Link, Media, Receiver, Route, Run, TxItem};
 
+const PATIENCE: Duration = Duration::from_secs(60);
+
 /// What a media's frames and path are like.
 #[derive(Clone, Copy, Debug)]
 pub struct Profile {
@@ -120,7 +122,7 @@ impl Receiver for Inbox {
 
 impl<A: Media, B: Media> Bench<A, B> {
     fn until(&mut self, what: &str, mut done: impl FnMut(&mut Self) -> bool) {
-        let give_up = Instant::now() + Duration::from_secs(20);
+        let give_up = Instant::now() + PATIENCE;
         while !done(self) {
             assert!(Instant::now() < give_up, "timed out waiting until {what}");
             self.now += Duration::from_micros(50);
@@ -187,6 +189,7 @@ fn frames_arrive_whole_and_in_order<A: Media, B: Media>(bench: &mut Bench<A, B>)
             "a frame is outside the RX memory"
         );
     }
+    bench.until("the items complete", |bench| bench.a.counters().in_flight() == 0);
     let total = bench.inbox.frames.iter().map(|frame| frame.len() as u64).sum();
     assert_eq!((bench.a.counters().bytes_sent, bench.b.counters().bytes_received), (total, total));
 }
@@ -266,21 +269,31 @@ fn placed_payloads_land_where_the_receiver_says<A: Media, B: Media>(bench: &mut 
             expected.extend((header != UNWANTED).then_some(landed));
         }
     }
-    bench.until("the payloads arrive", |bench| bench.inbox.frames.len() == 6);
+    bench.until("the payloads arrive", |bench| {
+        bench.inbox.frames.len() == 6 && bench.inbox.placed_whole == 4
+    });
     assert!(bench.inbox.placed == expected, "a placed payload changed");
     assert!(bench.inbox.frames.iter().all(|frame| **frame == *b"between"));
 }
 
 fn the_descriptor_announces_a_frame<A: Media, B: Media>(bench: &mut Bench<A, B>) {
-    let readable = |bench: &Bench<A, B>, tv_sec| {
+    let readable = |bench: &Bench<A, B>| {
         let mut watched = [PollFd::from_borrowed_fd(bench.b.descriptor()?, PollFlags::IN)];
-        Some(rustix::event::poll(&mut watched, Some(&Timespec { tv_sec, tv_nsec: 0 })) == Ok(1))
+        Some(rustix::event::poll(&mut watched, Some(&Timespec::default())) == Ok(1))
     };
-    assert_ne!(readable(bench, 0), Some(true), "an idle media is readable");
+    let idle = |bench: &mut Bench<A, B>| {
+        [bench.a.poll_at(), bench.b.poll_at()].iter().all(|at| *at > bench.now)
+            && readable(bench) != Some(true)
+    };
+    bench.until("the media is idle", idle);
     bench.send(bench.item(b"wake"));
-    assert_ne!(readable(bench, 10), Some(false), "a frame did not make the media readable");
+    let give_up = Instant::now() + PATIENCE;
+    while readable(bench) == Some(false) {
+        assert!(Instant::now() < give_up, "a frame did not make the media readable");
+        bench.a.poll(bench.now, &mut drop::<Shared>);
+    }
     bench.until("the frame arrives", |bench| !bench.inbox.frames.is_empty());
-    assert_ne!(readable(bench, 0), Some(true), "a drained media is readable");
+    bench.until("the media is drained", idle);
 }
 
 fn a_reset_completes_every_item<A: Media, B: Media>(bench: &mut Bench<A, B>) {

@@ -113,6 +113,12 @@ impl TxItem {
         &self.framing[..self.run.header.into()]
     }
 
+    /// What is before and after the payload, if it is one frame with no trailer.
+    pub fn header_and_tail(&self) -> Option<(&[u8], &[u8])> {
+        (self.run.frames == 1 && self.run.trailer == 0)
+            .then(|| self.framing.split_at(self.run.header.into()))
+    }
+
     /// The payload.
     #[inline]
     pub fn payload(&self) -> &Gather {

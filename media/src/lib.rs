@@ -9,6 +9,7 @@
 //! | `local` | `local` | A Unix socket that passes mapped files by descriptor |
 //! | `udp` | `udp` | One IPv4 interface, multicast or unicast, with segmentation and receive offload |
 //! | `socketcan` | `socketcan` | A Classic CAN or CAN FD interface of Linux |
+//! | `fabric` | `fabric` | libfabric: registered memory and remote writes on efa, verbs, tcp and shm |
 //! | `sim` | `sim` | A cable in virtual time |
 //! | `fault` | `fault` | Adds loss, delay, reordering and cuts to any media |
 //! | `conformance` | `conformance` | The checks that every media must pass |
@@ -19,6 +20,8 @@ extern crate alloc;
 
 #[cfg(feature = "conformance")]
 pub mod conformance;
+#[cfg(feature = "fabric")]
+pub mod fabric;
 #[cfg(feature = "fault")]
 pub mod fault;
 mod item;
@@ -41,6 +44,8 @@ mod time;
 pub mod udp;
 
 pub use item::{Frames, Route, Run, TxItem};
+#[cfg(feature = "std")]
+pub use media::Revoker;
 pub use media::{Counters, Filter, FilterError, Limits, Link, Media};
-pub use receive::{Body, InMemory, Receiver};
+pub use receive::{Body, InMemory, Landing, Receiver};
 pub use time::Instant;

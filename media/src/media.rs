@@ -97,6 +97,10 @@ impl Counters {
     }
 }
 
+/// Ends a media's epoch, even from within its poll. Once it returns, no write of the peer lands.
+#[cfg(feature = "std")]
+pub type Revoker = std::sync::Arc<dyn Fn() + Send + Sync>;
+
 /// One network interface, or one connection through it. No method blocks.
 ///
 /// A media may read a live view later than it completes the item, at any time up to its arrival.
@@ -116,10 +120,24 @@ pub trait Media {
         self.tx_memory().contains(view.span())
     }
 
+    /// Names all the rings that payloads will be views of, and the writable ones that they will be
+    /// placed in, for a media that has to register them. It copies for those that it cannot, and
+    /// [`fault`](Self::fault) says why.
+    #[cfg(feature = "std")]
+    fn set_rings(&mut self, rings: &mut dyn Iterator<Item = twinlane_memory::LiveView>) {
+        let _ = rings;
+    }
+
+    /// For a media whose peer writes payloads itself: how to stop that. See [`Receiver::admit`].
+    #[cfg(feature = "std")]
+    fn revoker(&self) -> Option<Revoker> {
+        None
+    }
+
     /// Whether it can carry frames.
     fn link(&self) -> Link;
 
-    /// Why the link last went down, or does not come up.
+    /// Why the link last went down, does not come up, or works less well than it could.
     fn fault(&self) -> Option<&(dyn Error + 'static)> {
         None
     }
@@ -195,6 +213,16 @@ macro_rules! forward_properties {
 
         fn set_filters(&mut $this, filters: &mut dyn Iterator<Item = $crate::Filter>) -> Result<(), $crate::FilterError> {
             $inner.set_filters(filters)
+        }
+
+        #[cfg(feature = "std")]
+        fn set_rings(&mut $this, rings: &mut dyn Iterator<Item = twinlane_memory::LiveView>) {
+            $inner.set_rings(rings)
+        }
+
+        #[cfg(feature = "std")]
+        fn revoker(&$this) -> Option<$crate::Revoker> {
+            $inner.revoker()
         }
 
         fn link(&$this) -> $crate::Link {

@@ -1,5 +1,7 @@
 //! How a media hands over what arrives.
 
+use core::ops::Range;
+
 use twinlane_memory::{Pool, Shared, Span, SpanMut};
 
 /// Takes what a media receives. Any `FnMut(Shared)` is one that discards placed payloads.
@@ -23,6 +25,34 @@ pub trait Receiver {
     fn place(&mut self, header: &[u8], body: &mut dyn Body) {
         let _ = (header, body);
     }
+
+    /// The peer offers to write a placed payload of `len` bytes itself, up to `most` at a time. This
+    /// is asked again and again, until the answer is [`Landing::Done`].
+    ///
+    /// A remote write cannot be filtered. It may land in a window that was given at any time until
+    /// [`landed`](Self::landed) is called for it, the epoch ends, or the media's revoker is called.
+    fn admit(&mut self, header: &[u8], len: usize, most: usize) -> Landing<'_> {
+        let _ = (header, len, most);
+        Landing::Staged
+    }
+
+    /// The write that was admitted at `part.start` is over. It filled its window, or `part` is empty.
+    fn landed(&mut self, header: &[u8], part: Range<usize>) {
+        let _ = (header, part);
+    }
+}
+
+/// Where more of an offered payload goes.
+#[derive(Debug)]
+pub enum Landing<'a> {
+    /// The bytes from this offset on go to this window, which is not empty.
+    At(usize, SpanMut<'a>),
+    /// Nothing for now.
+    Later,
+    /// No more of it is wanted.
+    Done,
+    /// All of it goes to the media's memory, and then through [`Receiver::place`].
+    Staged,
 }
 
 impl<F: FnMut(Shared)> Receiver for F {

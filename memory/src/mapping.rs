@@ -181,6 +181,16 @@ impl LiveView {
         Self { mapping, range }
     }
 
+    /// A view of new, writable memory, for a peer to write to.
+    pub fn scratch(len: usize) -> io::Result<Self> {
+        let mapping = Mapping {
+            pages: Pages::map(len, READ_WRITE, None)?,
+            access: Access::Write,
+            file: None,
+        };
+        Ok(Self::new(Arc::new(mapping), 0..len))
+    }
+
     /// The bytes.
     #[inline]
     pub fn span(&self) -> Span<'_> {
@@ -195,6 +205,11 @@ impl LiveView {
         check_bounds(&range, self.range.len());
         let start = self.range.start;
         Self { mapping: self.mapping.clone(), range: start + range.start..start + range.end }
+    }
+
+    /// Whether its mapping may be written.
+    pub fn is_writable(&self) -> bool {
+        self.mapping.access == Access::Write
     }
 
     /// The file and the view's offset in it, if the mapping is [`sendable`](Mapping::sendable).

@@ -76,7 +76,8 @@ impl Pages {
 
 impl Drop for Pages {
     fn drop(&mut self) {
-        // SAFETY: the range is ours, and whatever points into it borrows or owns `self`.
-        let _ = unsafe { mm::munmap(self.reserved.as_ptr().cast(), self.reserved.len()) };
+        // SAFETY: the range is ours, and whatever points into it borrows or owns `self`. It goes
+        // through the C library, where caches of RDMA registrations listen.
+        unsafe { libc::munmap(self.reserved.as_ptr().cast(), self.reserved.len()) };
     }
 }

@@ -206,6 +206,13 @@ impl Pool {
         offset <= region.len() && span.len() <= region.len() - offset
     }
 
+    /// All of its region, to register with a device.
+    pub fn span(&self) -> Span<'_> {
+        let region = self.ledger().region.as_ptr();
+        // SAFETY: the region lives as long as the pool, and a span borrows none of its bytes.
+        unsafe { Span::from_raw(region.cast().as_ptr(), region.len()) }
+    }
+
     /// The size of the largest block.
     pub fn largest(&self) -> usize {
         self.classes().last().map_or(0, |class| class.size)

@@ -42,6 +42,7 @@ pub struct Connection {
     health: Health,
     link: Link,
     connects: u64,
+    last_fault: Option<String>,
 }
 
 impl Connection {
@@ -58,6 +59,7 @@ impl Connection {
             fault: None,
             health,
             connects: 0,
+            last_fault: None,
         })
     }
 
@@ -69,6 +71,9 @@ impl Connection {
     pub fn follow_link(&mut self, now: Instant) {
         self.leg.follow_link();
         if std::mem::replace(&mut self.link, self.leg.link()) != self.link {
+            if self.joined {
+                self.last_fault = self.problem();
+            }
             (self.health, self.joined) = (Health::new(now), false);
         }
     }
@@ -124,9 +129,9 @@ impl Connection {
     }
 
     pub fn fail(&mut self, now: Instant, fault: Fault) {
+        self.fault = Some(fault);
         self.leg.reset(now);
         self.follow_link(now);
-        self.fault = Some(fault);
     }
 
     /// Queues a control record ahead of all essence.
@@ -166,13 +171,14 @@ impl Connection {
             address: self.address.clone(),
             up: self.joined,
             fault: self.problem(),
+            last_fault: self.last_fault.clone(),
             connects: self.connects,
             round_trip_us: self.health.round_trip().map(|time| time.as_micros() as u64),
             bytes_sent: media.bytes_sent,
             bytes_received: media.bytes_received,
             bytes_first: 0,
             queued: self.leg.queued(),
-            dropped: queue.expired + queue.failed,
+            dropped: queue.expired + queue.failed + media.failed,
             copies: queue.copies,
             bytes_copied: queue.bytes_copied + media.bytes_copied,
         }

@@ -39,6 +39,17 @@ pub enum Error {
         /// The failure.
         error: io::Error,
     },
+    /// libfabric, or the provider of a leg, is missing or unsuitable.
+    #[error("cannot use {leg}: {error}")]
+    Fabric {
+        /// The leg.
+        leg: LegAddress,
+        /// The failure.
+        error: twinlane_media::fabric::FabricError,
+    },
+    /// The devices of a provider of libfabric cannot be listed.
+    #[error(transparent)]
+    Interfaces(twinlane_media::fabric::FabricError),
     /// A target has no leg, or too many.
     #[error("a target needs 1 to {MAX_LEGS} legs, and this one has {0}")]
     LegCount(usize),

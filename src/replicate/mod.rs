@@ -45,7 +45,7 @@ mod poller;
 mod status;
 mod target;
 
-pub use self::address::{AddressError, LegAddress, TargetInfo};
+pub use self::address::{AddressError, LegAddress, Socket, TargetInfo};
 pub use self::error::Error;
 pub use self::initiator::{Initiator, MAX_LEGS};
 pub use self::interfaces::{Capabilities, Interface, InterfaceFilter, Provider, interfaces};

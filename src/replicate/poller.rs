@@ -74,7 +74,8 @@ impl Poller {
         if tick {
             self.tick_at = now + TICK;
         }
-        if now >= self.armed_for {
+        // A timer that is long overdue stays readable, so to ask for no wait again costs no call.
+        if now >= self.armed_for && self.armed_for != Instant(0) {
             self.armed_for = Instant::NEVER;
         }
         Ok(Turn { now, tick })

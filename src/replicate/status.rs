@@ -184,8 +184,10 @@ pub struct LegStatus {
     pub address: String,
     /// Whether the peer has answered on it, and still does.
     pub up: bool,
-    /// Why it is not up.
+    /// Why it is not up, or has to copy what it could place directly.
     pub fault: Option<String>,
+    /// Why it last went down.
+    pub last_fault: Option<String>,
     /// How often it has come up.
     pub connects: u64,
     /// The shortest recent round trip, in microseconds.
@@ -198,7 +200,7 @@ pub struct LegStatus {
     pub bytes_first: u64,
     /// Transfers in its queue.
     pub queued: usize,
-    /// Transfers that its queue dropped, at their deadline or with the connection.
+    /// Transfers that were dropped or failed, at their deadline or with the connection.
     pub dropped: u64,
     /// Payloads copied into its TX memory.
     pub copies: u64,

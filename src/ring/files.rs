@@ -6,11 +6,11 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use twinlane_memory::{Access, Mapping};
+use twinlane_memory::{Access, LiveView, Mapping};
 use uuid::Uuid;
 
 use super::error::At;
-use super::format::{self, GRAIN_FIELDS, HEADER_SIZE};
+use super::format::{self, GRAIN_FIELDS, GRAIN_PAYLOAD, HEADER_SIZE};
 use super::{
     AccessError, Essence, FlowDefinition, FlowError, FlowInfo, GrainShape, SampleShape, lock,
 };
@@ -136,6 +136,13 @@ impl Files {
         } else {
             Err(AccessError::WrongKind)
         }
+    }
+
+    /// The payload of each slot, if grains are large enough to travel as views.
+    pub fn large_payloads(&self) -> impl Iterator<Item = LiveView> {
+        let size = self.grain_shape().map_or(0, |shape| shape.size());
+        let slots = self.essence.iter().filter(move |_| size > SMALL_PAYLOAD);
+        slots.map(move |slot| LiveView::new(slot.clone(), GRAIN_PAYLOAD..GRAIN_PAYLOAD + size))
     }
 
     pub fn slot_number(&self, index: u64) -> usize {

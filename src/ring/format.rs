@@ -94,6 +94,20 @@ pub fn encode_grain_header(shape: GrainShape) -> [u8; GRAIN_FIELDS] {
     bytes
 }
 
+/// The header of a slot that holds a grain.
+pub fn encode_grain_state(
+    shape: GrainShape,
+    index: u64,
+    flags: u32,
+    valid: u16,
+) -> [u8; GRAIN_FIELDS] {
+    let mut bytes = encode_grain_header(shape);
+    put(&mut bytes, GRAIN_INDEX, index.to_ne_bytes());
+    put(&mut bytes, GRAIN_FLAGS, flags.to_ne_bytes());
+    put(&mut bytes, GRAIN_VALID, valid.to_ne_bytes());
+    bytes
+}
+
 /// The geometry in a header. The slice count of grains and the word size of samples are not
 /// there, and are left zero.
 pub fn decode_header(bytes: &[u8; HEADER_SIZE]) -> Result<FlowInfo, String> {

@@ -28,7 +28,7 @@ mod definition;
 mod domain;
 mod error;
 mod files;
-mod format;
+pub(crate) mod format;
 mod grain;
 mod info;
 mod lock;

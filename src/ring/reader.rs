@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use rustix::fs::{Timespec, Timestamps, UTIME_NOW, UTIME_OMIT};
-use twinlane_memory::Mapping;
+use twinlane_memory::{LiveView, Mapping};
 
 use super::files::{self, Files};
 use super::{
@@ -172,6 +172,10 @@ impl FlowReader {
     /// The domains that the flow came through, ending with this one.
     pub(crate) fn route(&self) -> &[u64] {
         &self.route
+    }
+
+    pub(crate) fn large_payloads(&self) -> impl Iterator<Item = LiveView> {
+        self.files.large_payloads()
     }
 
     pub(crate) fn signal(&self) -> Signal {

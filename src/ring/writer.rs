@@ -4,7 +4,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::sync::atomic::{Ordering, fence};
 
-use twinlane_memory::{Access, Mapping};
+use twinlane_memory::{Access, LiveView, Mapping};
 
 use super::files::{self, Files};
 use super::grain::{mark_invalid, reuse_slot};
@@ -192,6 +192,38 @@ impl FlowWriter {
                 .is_ok_and(|grain| grain.is_whole() || grain.is_invalid())
         });
         Some(head + u64::from(finished))
+    }
+
+    /// The whole file of each slot.
+    pub(crate) fn slots(&self) -> impl Iterator<Item = LiveView> {
+        self.files.essence.iter().map(|slot| LiveView::new(slot.clone(), 0..slot.span().len()))
+    }
+
+    /// Commits `slices` of the grain that a peer has written to a slot, header and all, and gives its
+    /// index and whether it is invalid. A header that cannot be is made that of an invalid grain.
+    pub(crate) fn adopt_grain(&mut self, number: usize, slices: u16) -> Option<(u64, bool)> {
+        let (shape, slot) = (self.files.grain_shape().ok()?, self.files.essence.get(number)?);
+        let (index, mut header) = (slot.load(format::GRAIN_INDEX), [0; format::GRAIN_FIELDS]);
+        slot.span().slice(0..header.len()).copy_to(&mut header);
+        let alike = format::decode_grain_header(&header, shape.slice_sizes) == Ok(shape);
+        if !alike
+            || slices > shape.slices
+            || index >= INDEX_LIMIT
+            || self.files.slot_number(index) != number
+        {
+            let header = format::encode_grain_state(shape, 0, format::INVALID, 0);
+            slot.span_mut().slice(0..header.len()).copy_from(header[..].into());
+            return None;
+        }
+        let invalid = slot.load::<u32>(format::GRAIN_FLAGS) & format::INVALID != 0;
+        slot.store(format::GRAIN_VALID, slices);
+        self.open[number] = Some(index);
+        self.publish_grain(index, invalid || slices == shape.slices);
+        Some((index, invalid))
+    }
+
+    pub(crate) fn large_payloads(&self) -> impl Iterator<Item = LiveView> {
+        self.files.large_payloads()
     }
 
     /// Notes the domains that the flow now comes through.

@@ -11,11 +11,12 @@ mod sys;
 
 use std::error::Error;
 use std::io;
+use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use rustix::event::epoll::{self, EventData, EventFlags};
-use socket2::Socket;
+use socket2::{SockAddr, Socket};
 use twinlane_memory::{Pool, PoolMonitor, SizeClass, View};
 
 pub use self::burst::LIMITS;
@@ -106,6 +107,14 @@ impl Stream {
             counters,
             fault: None,
         })
+    }
+
+    /// The addresses of this end and of the peer, while a TCP connection is up.
+    pub fn addresses(&self) -> Option<(IpAddr, IpAddr)> {
+        let socket = &self.connection.as_ref()?.socket;
+        let ip =
+            |address: io::Result<SockAddr>| Some(address.ok()?.as_socket()?.ip().to_canonical());
+        ip(socket.local_addr()).zip(ip(socket.peer_addr()))
     }
 
     fn attach(&mut self, socket: Socket) -> io::Result<()> {

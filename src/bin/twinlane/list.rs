@@ -6,7 +6,8 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
-use twinlane::replicate::{InterfaceFilter, Provider, interfaces};
+use twinlane::media::fabric;
+use twinlane::replicate::{Capabilities, InterfaceFilter, Provider, interfaces};
 use twinlane::ring::{Domain, Essence, FlowError, FlowKind, Rate, Uuid};
 
 use crate::output::{log, or_dash, print_json, table};
@@ -126,10 +127,12 @@ fn describe(domain: &Domain, id: Uuid) -> Result<Flow, FlowError> {
     })
 }
 
+const CAPABILITIES: [&str; 4] = ["blocking", "placement", "remote", "remote-write"];
+
 #[derive(clap::Args)]
 pub struct Interfaces {
-    /// Only of this provider: tcp or local
-    #[arg(long, value_parser = |name: &str| name.parse::<Provider>().or(Err("it must be tcp or local")))]
+    /// Only of this provider: tcp, local, or fabric+ and efa, verbs, tcp or shm
+    #[arg(long, value_parser = |name: &str| name.parse::<Provider>().or(Err("it must be tcp, local, fabric+efa, fabric+verbs, fabric+tcp or fabric+shm")))]
     provider: Option<Provider>,
     /// Only of this name
     #[arg(long)]
@@ -137,6 +140,9 @@ pub struct Interfaces {
     /// Only with this address
     #[arg(long)]
     address: Option<IpAddr>,
+    /// Only with these capabilities
+    #[arg(long, value_name = "NAME[,NAME]...", value_delimiter = ',', value_parser = CAPABILITIES)]
+    can: Vec<String>,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -144,16 +150,25 @@ pub struct Interfaces {
 
 impl Interfaces {
     pub fn run(self) -> Result<()> {
-        let Self { provider, name, address, json } = self;
-        let found =
-            interfaces(&InterfaceFilter { provider, name, address, ..InterfaceFilter::default() })?;
+        let Self { provider, name, address, can, json } = self;
+        let [blocking, placement, remote, remote_write] =
+            CAPABILITIES.map(|name| can.iter().any(|wanted| wanted == name));
+        let capabilities = Capabilities { blocking, placement, remote, remote_write };
+        let found = interfaces(&InterfaceFilter { provider, name, address, capabilities })?;
+        if let (None, Err(error)) = (provider, fabric::Config::FLOWS.check()) {
+            log(format_args!("there are no fabric legs: {error}"));
+        }
         if json {
             return print_json(&found);
         }
         let rows = found.into_iter().map(|interface| {
             let can = interface.capabilities;
-            let can =
-                [("blocking", can.blocking), ("placement", can.placement), ("remote", can.remote)];
+            let can = CAPABILITIES.into_iter().zip([
+                can.blocking,
+                can.placement,
+                can.remote,
+                can.remote_write,
+            ]);
             [
                 interface.provider.to_string(),
                 interface.name,
@@ -161,17 +176,30 @@ impl Interfaces {
                 if interface.up { "up" } else { "down" }.into(),
                 or_dash(interface.mtu),
                 or_dash(interface.speed.map(|speed| format!("{speed} Mbit/s"))),
-                can.iter()
-                    .filter(|(_, has)| *has)
-                    .map(|(name, _)| *name)
-                    .collect::<Vec<_>>()
-                    .join(", "),
+                if interface.max_message_size == usize::MAX {
+                    "no limit".into()
+                } else {
+                    ByteSize(interface.max_message_size as u64).to_string()
+                },
+                can.filter(|(_, has)| *has).map(|(name, _)| name).collect::<Vec<_>>().join(", "),
             ]
         });
         Ok(write!(
             io::stdout(),
             "{}",
-            table(["PROVIDER", "NAME", "ADDRESS", "LINK", "MTU", "SPEED", "CAPABILITIES"], rows)
+            table(
+                [
+                    "PROVIDER",
+                    "NAME",
+                    "ADDRESS",
+                    "LINK",
+                    "MTU",
+                    "SPEED",
+                    "MAX MESSAGE",
+                    "CAPABILITIES"
+                ],
+                rows
+            )
         )?)
     }
 }

@@ -5,6 +5,7 @@ mod cyphal;
 mod demo;
 mod list;
 mod monitor;
+mod mxl;
 mod output;
 mod pattern;
 mod process;
@@ -24,7 +25,7 @@ use twinlane::replicate;
 #[derive(Parser)]
 #[command(
     version,
-    after_help = "A leg is tcp://HOST:PORT, perhaps with ?via=ADDRESS, or local://PATH."
+    after_help = "A leg is tcp://HOST:PORT or fabric+PROVIDER://HOST:PORT, perhaps with ?via=ADDRESS, or local://PATH."
 )]
 enum Command {
     /// Mirror video, audio and data over two loopback legs, cut each in turn, and check every byte
@@ -41,6 +42,8 @@ enum Command {
     Flows(list::Flows),
     /// List the interfaces that legs can use
     Interfaces(list::Interfaces),
+    /// Send to or receive from MXL Fabrics, with the flags of mxl-fabrics-demo
+    Mxl(mxl::Mxl),
     /// Publish Cyphal messages
     Pub(cyphal::Pub),
     /// Print the Cyphal messages of some subjects
@@ -61,6 +64,7 @@ fn main() -> ExitCode {
         Command::Read(read) => read.run(),
         Command::Flows(flows) => flows.run(),
         Command::Interfaces(interfaces) => interfaces.run(),
+        Command::Mxl(mxl) => mxl.run(),
         Command::Pub(publish) => publish.run(),
         Command::Sub(subscribe) => subscribe.run(),
         Command::Call(call) => call.run(),
@@ -74,11 +78,12 @@ fn main() -> ExitCode {
     {
         return ExitCode::SUCCESS;
     }
-    let remedy = match error.downcast_ref() {
-        Some(replicate::Error::Untrusted(_)) => {
-            "; on an isolated media network, allow that with --trusted-network"
-        }
-        _ => "",
+    let untrusted = matches!(error.downcast_ref(), Some(replicate::Error::Untrusted(_)))
+        || matches!(error.downcast_ref(), Some(twinlane::mxl::Error::Untrusted));
+    let remedy = if untrusted {
+        "; on an isolated media network, allow that with --trusted-network"
+    } else {
+        ""
     };
     output::log(format_args!("error: {error:#}{remedy}"));
     ExitCode::FAILURE

@@ -85,7 +85,8 @@ fn conclude(status: Status) -> Result<Option<Status>> {
 
 pub fn leg_state(leg: &LegStatus) -> String {
     match &leg.fault {
-        _ if leg.up => "up".into(),
+        None if leg.up => "up".into(),
+        Some(fault) if leg.up => format!("up, but copying: {fault}"),
         Some(fault) => format!("down: {fault}"),
         None => "connecting".into(),
     }

@@ -26,6 +26,11 @@ impl<T: Copy + Ord, const N: usize> Coverage<T, N> {
         }
     }
 
+    /// Whether all of `range` is covered.
+    pub fn covers(&self, range: Range<T>) -> bool {
+        self.prefix(range.clone()) == range.end
+    }
+
     /// Adds `range`. With no room for it, nothing changes and the result is false.
     pub fn insert(&mut self, range: Range<T>) -> bool {
         let first = self.ranges.partition_point(|have| have.end < range.start);

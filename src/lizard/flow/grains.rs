@@ -2,13 +2,16 @@
 //!
 //! Bytes that *landed* may have been read from the source after its slot was reused. They become
 //! *sound* when the initiator, told that they have landed, finds the slot intact. Nothing
-//! unchecked is ever written over bytes that have landed, so that finding stays true.
+//! unchecked is ever written over bytes that have landed, so that finding stays true, and
+//! nothing is asked about bytes that a remote write may still replace.
 
 use core::ops::{DerefMut, Range};
+use core::time::Duration;
 
-use twinlane_media::Body;
+use twinlane_media::{Body, Instant};
 use twinlane_memory::SpanMut;
 
+use super::claims::{Claim, Claims, Writer};
 use super::coverage::Coverage;
 use super::{Absence, DecodeError, Finding, GrainShape, Position, Slices, Verdict};
 
@@ -22,6 +25,9 @@ pub trait GrainStore {
 
     /// These grains will never be whole.
     fn void(&mut self, indices: Range<u64>, absence: Absence);
+
+    /// Returns once no write of this leg can land any more.
+    fn revoke(&mut self, writer: Writer);
 }
 
 type Bytes = Coverage<u32, 32>;
@@ -43,6 +49,54 @@ pub struct Assembly {
     absence: Option<Absence>,
 }
 
+impl Assembly {
+    /// What need not be written again. Checked bytes may replace doubtful ones: a distant leg then
+    /// needs no verdict.
+    fn present(&self, checked: bool) -> &Bytes {
+        if checked { &self.sound } else { &self.landed }
+    }
+
+    /// Says whether there was room to note the bytes.
+    fn add(&mut self, bytes: Range<u32>, sound: bool) -> bool {
+        let noted = self.landed.insert(bytes.clone());
+        if noted && sound {
+            self.sound.insert(bytes);
+        }
+        noted
+    }
+
+    fn note_transfer(&mut self, record: &Slices, shape: GrainShape) {
+        if record.slices > self.expected {
+            (self.expected, self.flags, self.stamp) = (record.slices, record.flags, record.stamp);
+        }
+        let landed = whole_slices(shape, &self.landed);
+        let whole = [self.expected, record.slices].into_iter().find(|slices| landed >= *slices);
+        self.ready = self.ready.max(whole.unwrap_or(0));
+    }
+}
+
+/// A peer's offer to write the payload of a record itself.
+#[derive(Clone, Copy, Debug)]
+pub struct Offer {
+    /// The peer's leg.
+    pub writer: Writer,
+    /// The length of the payload.
+    pub len: usize,
+    /// The most of it that is written at once.
+    pub most: usize,
+}
+
+/// The answer to an [`Offer`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Admission {
+    /// It may write these bytes of the grain.
+    Bytes(Range<usize>),
+    /// What is missing is being written, but may yet be needed.
+    Later,
+    /// Nothing is missing.
+    Done,
+}
+
 /// Delivers each grain once and in order. It holds as many unfinished grains as it has
 /// assemblies, and gives up the oldest to make room.
 #[derive(Debug)]
@@ -52,12 +106,20 @@ pub struct GrainMerge<A> {
     next: u64,
     /// One past the last grain of which anything has arrived.
     end: u64,
+    /// All before this grain is given up, as soon as nothing is being written to it.
+    skip: (u64, Absence),
+    claims: Claims,
+    patience: Duration,
 }
 
 impl<A: DerefMut<Target = [Assembly]>> GrainMerge<A> {
     /// A merge that starts at the grain `first`, with at least one new assembly.
-    pub fn new(shape: GrainShape, assemblies: A, first: u64) -> Self {
-        Self { shape, assemblies, next: first, end: first }
+    ///
+    /// A remote write has `patience` before another leg may write the same bytes. Once it is of no
+    /// more use, it has twice that before its leg is revoked.
+    pub fn new(shape: GrainShape, assemblies: A, first: u64, patience: Duration) -> Self {
+        let (skip, claims) = ((first, Absence::Lost), Claims::default());
+        Self { shape, assemblies, next: first, end: first, skip, claims, patience }
     }
 
     /// All before this is published or void.
@@ -72,21 +134,16 @@ impl<A: DerefMut<Target = [Assembly]>> GrainMerge<A> {
         body: &mut dyn Body,
         store: &mut impl GrainStore,
     ) -> Result<usize, DecodeError> {
-        let shape = self.shape;
-        let end = u64::from(record.offset) + (body.offset() + body.remaining()) as u64;
-        if end > shape.size() as u64 || record.slices > shape.slices {
-            return Err(DecodeError::Malformed);
-        }
-        let Some(grain) = self.admit(record.index, store).filter(|grain| grain.absence.is_none())
+        let end = self.end_of(record, body.offset() + body.remaining())?;
+        let Some(slot) =
+            self.enter(record.index, store).filter(|slot| self.wants(*slot, record.index))
         else {
             return Ok(0);
         };
-        let mut written = 0;
+        let (grain, mut written) = (&mut self.assemblies[slot], 0);
         while body.remaining() > 0 {
             let at = record.offset + body.offset() as u32;
-            // Checked bytes may replace doubtful ones: a distant leg then needs no verdict.
-            let (present, until) =
-                if record.checked { &grain.sound } else { &grain.landed }.run(at..end as u32);
+            let (present, until) = grain.present(record.checked).run(at..end);
             let len = match present {
                 true => body.skip((until - at) as usize),
                 false => {
@@ -96,28 +153,120 @@ impl<A: DerefMut<Target = [Assembly]>> GrainMerge<A> {
             if len == 0 {
                 break;
             }
-            if !present && grain.landed.insert(at..at + len as u32) {
-                written += len;
-                if record.checked {
-                    grain.sound.insert(at..at + len as u32);
-                }
+            if !present {
+                let bytes = at..at + len as u32;
+                let alone = !self.claims.disturb(record.index, &bytes);
+                written += if grain.add(bytes, record.checked && alone) { len } else { 0 };
             }
         }
-        if record.slices > grain.expected {
-            (grain.expected, grain.flags, grain.stamp) =
-                (record.slices, record.flags, record.stamp);
-        }
-        let landed = whole_slices(shape, &grain.landed);
-        let whole = [grain.expected, record.slices].into_iter().find(|slices| landed >= *slices);
-        grain.ready = grain.ready.max(whole.unwrap_or(0));
+        grain.note_transfer(record, self.shape);
         self.advance(store);
         Ok(written)
+    }
+
+    /// Lets a peer write the first bytes of its offer that are neither there nor on their way.
+    pub fn admit(
+        &mut self,
+        record: &Slices,
+        offer: Offer,
+        now: Instant,
+        store: &mut impl GrainStore,
+    ) -> Result<Admission, DecodeError> {
+        let (index, end) = (record.index, self.end_of(record, offer.len)?);
+        // Unlike bytes that have arrived, an offer can wait for the room.
+        self.skip_to(self.floor(index), Absence::Lost, store);
+        if self.next < self.floor(index) || self.claims.0.is_full() {
+            return Ok(Admission::Later);
+        }
+        let Some(slot) = self.enter(index, store).filter(|slot| self.wants(*slot, index)) else {
+            return Ok(Admission::Done);
+        };
+        let (grain, mut at, mut answer) =
+            (&mut self.assemblies[slot], record.offset, Admission::Done);
+        while at < end {
+            let (present, until) = grain.present(record.checked).run(at..end);
+            let (claimed, until) = if present {
+                (false, until)
+            } else {
+                self.claims.run(index, at..until, offer.writer, now, self.patience)
+            };
+            if !present && !claimed {
+                let bytes =
+                    at..until.min(at.saturating_add(offer.most.try_into().unwrap_or(u32::MAX)));
+                let (writer, checked, alone) =
+                    (offer.writer, record.checked, !self.claims.disturb(index, &bytes));
+                let admitted = Admission::Bytes(bytes.start as usize..bytes.end as usize);
+                let claim =
+                    Claim { writer, index, bytes, checked, alone, since: now, overtaken: None };
+                return Ok(self.claims.0.push(claim).map_or(Admission::Later, |()| admitted));
+            }
+            (at, answer) = (until, if claimed { Admission::Later } else { answer });
+        }
+        grain.note_transfer(record, self.shape);
+        self.advance(store);
+        Ok(answer)
+    }
+
+    /// The write that was admitted at `part.start` of the record's payload is over, and has filled
+    /// its bytes unless `part` is empty. Says how many those are.
+    pub fn landed(
+        &mut self,
+        record: &Slices,
+        part: Range<usize>,
+        writer: Writer,
+        store: &mut impl GrainStore,
+    ) -> usize {
+        let start = record.offset.wrapping_add(part.start as u32);
+        let Some(claim) = self.claims.take(writer, record.index, start) else { return 0 };
+        let (slot, filled) = (self.slot(record.index), part.len() == claim.bytes.len());
+        let grain = &mut self.assemblies[slot];
+        let new = !grain.landed.covers(claim.bytes.clone());
+        let noted = filled && grain.add(claim.bytes, claim.checked && claim.alone);
+        grain.note_transfer(record, self.shape);
+        self.advance(store);
+        if noted && new { part.len() } else { 0 }
+    }
+
+    /// Whether any remote write is under way.
+    pub fn has_claims(&self) -> bool {
+        !self.claims.0.is_empty()
+    }
+
+    /// Forgets the writes of a leg that can no longer write.
+    pub fn release(&mut self, writer: Writer, store: &mut impl GrainStore) {
+        self.claims.0.retain(|claim| claim.writer != writer);
+        self.advance(store);
+    }
+
+    /// Revokes the legs whose writes have held up grains for too long, and says when to call again.
+    pub fn revoke_overdue(&mut self, now: Instant, store: &mut impl GrainStore) -> Instant {
+        for place in 0..self.claims.0.len() {
+            let Claim { index, checked, ref bytes, .. } = self.claims.0[place];
+            let slot = self.slot(index);
+            if !self.wants(slot, index)
+                || self.assemblies[slot]
+                    .present(checked && self.claims.0[place].alone)
+                    .covers(bytes.clone())
+            {
+                self.claims.0[place].overtaken.get_or_insert(now);
+            }
+        }
+        let grace = self.patience * 2;
+        let due = |claim: &Claim| claim.overtaken.map_or(Instant::NEVER, |at| at + grace);
+        self.revoke(|claim| now >= due(claim), store);
+        self.claims.0.iter().map(due).min().unwrap_or(Instant::NEVER)
+    }
+
+    /// Revokes every leg that is writing, as must be done before the merge is dropped.
+    pub fn revoke_all(&mut self, store: &mut impl GrainStore) {
+        self.revoke(|_| true, store);
     }
 
     /// Takes the initiator's word on a grain.
     pub fn judge(&mut self, verdict: &Verdict, store: &mut impl GrainStore) {
         let shape = self.shape;
-        let Some(grain) = self.admit(verdict.index, store) else { return };
+        let Some(slot) = self.enter(verdict.index, store) else { return };
+        let grain = &mut self.assemblies[slot];
         match verdict.finding {
             Finding::Intact if verdict.slices <= grain.asked => {
                 for plane in shape.planes(0..verdict.slices) {
@@ -135,25 +284,21 @@ impl<A: DerefMut<Target = [Assembly]>> GrainMerge<A> {
 
     /// Finishes every grain before `index`, as void if it is not whole.
     pub fn skip_to(&mut self, index: u64, absence: Absence, store: &mut impl GrainStore) {
-        while self.next < index.min(self.end) {
-            let slot = self.slot(self.next);
-            self.assemblies[slot].absence.get_or_insert(absence);
+        if index > self.skip.0.max(self.next) {
+            self.skip = (index, absence);
             self.advance(store);
-        }
-        if self.next < index {
-            store.void(self.next..index, absence);
-            (self.next, self.end) = (index, index);
         }
     }
 
     /// The grains and slices that need a verdict, and have not been asked about unless `again`.
     pub fn questions(&mut self, again: bool, mut ask: impl FnMut(u64, u16)) {
         for index in self.next..self.end {
-            let slot = self.slot(index);
+            let (slot, unclaimed) = (self.slot(index), self.unclaimed_slices(index));
             let grain = &mut self.assemblies[slot];
             let new = again || grain.ready > grain.asked;
             if new
                 && grain.absence.is_none()
+                && grain.ready <= unclaimed
                 && grain.ready > whole_slices(self.shape, &grain.sound)
             {
                 grain.asked = grain.ready;
@@ -162,33 +307,78 @@ impl<A: DerefMut<Target = [Assembly]>> GrainMerge<A> {
         }
     }
 
-    /// The assembly of `index`, unless that grain is finished.
-    fn admit(&mut self, index: u64, store: &mut impl GrainStore) -> Option<&mut Assembly> {
-        self.skip_to(
-            (index + 1).saturating_sub(self.assemblies.len() as u64),
-            Absence::Lost,
-            store,
-        );
+    /// Where the payload of a record ends in the grain.
+    fn end_of(&self, record: &Slices, len: usize) -> Result<u32, DecodeError> {
+        let end = u64::from(record.offset) + len as u64;
+        let fits = end <= self.shape.size() as u64 && record.slices <= self.shape.slices;
+        if fits { Ok(end as u32) } else { Err(DecodeError::Malformed) }
+    }
+
+    /// The oldest grain that can be unfinished beside `index`.
+    fn floor(&self, index: u64) -> u64 {
+        (index + 1).saturating_sub(self.assemblies.len() as u64)
+    }
+
+    /// Makes room for the grain `index`, and gives its assembly unless it is finished.
+    fn enter(&mut self, index: u64, store: &mut impl GrainStore) -> Option<usize> {
+        let floor = self.floor(index);
+        self.skip_to(floor, Absence::Lost, store);
+        self.revoke(|claim| claim.index < floor, store);
         self.end = self.end.max(index + 1);
-        let slot = self.slot(index);
-        (index >= self.next).then(|| &mut self.assemblies[slot])
+        (index >= self.next).then(|| self.slot(index))
+    }
+
+    fn wants(&self, slot: usize, index: u64) -> bool {
+        self.assemblies[slot].absence.is_none() && index >= self.skip.0
+    }
+
+    fn revoke(&mut self, overdue: impl Fn(&Claim) -> bool, store: &mut impl GrainStore) {
+        while let Some(writer) =
+            self.claims.0.iter().find(|claim| overdue(claim)).map(|claim| claim.writer)
+        {
+            store.revoke(writer);
+            self.release(writer, store);
+        }
+    }
+
+    /// The slices, from the top, that no remote write may touch.
+    fn unclaimed_slices(&self, index: u64) -> u16 {
+        let planes =
+            self.shape.planes(0..self.shape.slices).into_iter().zip(self.shape.slice_sizes);
+        let first_slices = self.claims.of(index).flat_map(|claim| {
+            let (start, end) = (claim.bytes.start as usize, claim.bytes.end as usize);
+            let touched =
+                planes.clone().filter(move |(plane, _)| start < plane.end && plane.start < end);
+            touched.map(move |(plane, size)| {
+                (start.saturating_sub(plane.start) / size as usize) as u16
+            })
+        });
+        first_slices.min().unwrap_or(self.shape.slices)
     }
 
     fn advance(&mut self, store: &mut impl GrainStore) {
+        let (skipped, absence) = self.skip;
         while self.next < self.end {
-            let slot = self.slot(self.next);
+            let (slot, unclaimed) = (self.slot(self.next), self.unclaimed_slices(self.next));
             let grain = &mut self.assemblies[slot];
             let sound = grain.ready.min(whole_slices(self.shape, &grain.sound));
-            if sound > grain.published {
+            if sound > grain.published && sound <= unclaimed {
                 grain.published = sound;
                 store.publish(self.next, sound, grain.flags, grain.stamp);
             }
             if grain.published < self.shape.slices {
-                let Some(absence) = grain.absence else { return };
+                let absence = grain.absence.or((self.next < skipped).then_some(absence));
+                let Some(absence) = absence.filter(|_| unclaimed == self.shape.slices) else {
+                    return;
+                };
                 store.void(self.next..self.next + 1, absence);
             }
             *grain = Assembly::default();
             self.next += 1;
+        }
+        if self.next < skipped {
+            store.void(self.next..skipped, absence);
+            (self.next, self.end) = (skipped, skipped);
         }
     }
 

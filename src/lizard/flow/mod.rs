@@ -3,6 +3,7 @@
 //! [`FlowLizard`] cuts [`Record`]s into items. At the initiator, [`Offers`] says what each leg
 //! sends next. At the target, [`GrainMerge`] and [`SampleMerge`] merge the legs into a store.
 
+mod claims;
 mod coverage;
 mod grains;
 mod offers;
@@ -13,7 +14,8 @@ mod shape;
 use twinlane_media::{Limits, TxItem};
 use twinlane_memory::{Buffer, Gather};
 
-pub use self::grains::{Assembly, GrainMerge, GrainStore};
+pub use self::claims::Writer;
+pub use self::grains::{Admission, Assembly, GrainMerge, GrainStore, Offer};
 pub use self::offers::{Next, Offers, Position};
 pub use self::record::*;
 pub use self::samples::{SampleMerge, SampleStore};

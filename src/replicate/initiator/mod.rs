@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
-use twinlane_media::Instant;
+use twinlane_media::{Instant, Media};
 use uuid::Uuid;
 
 use self::control::Inbox;
@@ -104,6 +104,7 @@ impl Initiator {
         control::introduce(&mut source, &mut self.paths, self.poller.clock.now());
         self.sources.insert(self.last_channel, source);
         self.hungry.reserve(self.sources.len());
+        self.name_rings();
         self.wake(self.last_channel);
         id
     }
@@ -127,9 +128,7 @@ impl Initiator {
         {
             return Err(Error::RepeatedLeg(leg.clone()));
         }
-        let connect = |leg: &super::LegAddress| {
-            Ok((leg.to_string(), Box::new(leg.connect(&self.options)?) as BoxedMedia))
-        };
+        let connect = |leg: &super::LegAddress| Ok((leg.to_string(), leg.connect(&self.options)?));
         let legs = target.legs.iter().map(connect).collect::<Result<_, Error>>()?;
         self.add_target_over(legs)
     }
@@ -157,6 +156,7 @@ impl Initiator {
             source.routes.push(Route::default());
             source.cursors.resize(self.paths.len(), Position::default());
         }
+        self.name_rings();
         self.poller.wake_at(Instant(0))?;
         Ok(PeerId(self.last_peer))
     }
@@ -317,7 +317,16 @@ impl Initiator {
 
     fn drop_source(&mut self, channel: u32) -> Option<Source> {
         self.paths.iter_mut().for_each(|path| feed::withdraw(path, channel, u64::MAX));
-        self.sources.remove(&channel)
+        let source = self.sources.remove(&channel);
+        self.name_rings();
+        source
+    }
+
+    fn name_rings(&mut self) {
+        for path in &mut self.paths {
+            let mut rings = self.sources.values().flat_map(|source| source.reader.large_payloads());
+            path.connection.leg.media_mut().set_rings(&mut rings);
+        }
     }
 
     fn owes(&self, peer: usize) -> bool {

@@ -5,13 +5,12 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use twinlane_media::Instant;
-use twinlane_memory::{Gather, Shared};
+use twinlane_memory::{Gather, LiveView, Shared, SpanMut};
 use uuid::Uuid;
 
-use super::Arrival;
 use super::builder::{Builder, Order};
-use super::sink::{Filling, MAX_ARRIVALS, Sink};
-use crate::lizard::flow::{DecodeError, Describe, Record, Refuse};
+use super::sink::{Common, Filling, MAX_ARRIVALS, Sink};
+use crate::lizard::flow::{DecodeError, Describe, Record, Refuse, Writer};
 use crate::replicate::poller::Poller;
 use crate::replicate::{Error, FlowState, FlowStatus, Options, PeerId, PeerStatus};
 use crate::ring::{
@@ -87,7 +86,11 @@ pub struct Flows {
     report_all: bool,
     /// The flow last checked for another writer.
     checked: Uuid,
-    pub arrivals: VecDeque<Arrival>,
+    pub common: Common,
+    /// Those that remote writes may be under way to.
+    written: Vec<Uuid>,
+    /// Whether [`rings`](Self::rings) may give others than before.
+    pub rings_changed: bool,
 }
 
 impl Flows {
@@ -105,7 +108,12 @@ impl Flows {
             dirty: Vec::new(),
             report_all: false,
             checked: Uuid::nil(),
-            arrivals: VecDeque::with_capacity(MAX_ARRIVALS),
+            common: Common {
+                arrivals: VecDeque::with_capacity(MAX_ARRIVALS),
+                revokers: Vec::new(),
+            },
+            written: Vec::new(),
+            rings_changed: false,
         })
     }
 
@@ -122,29 +130,73 @@ impl Flows {
     }
 
     /// Gives a record to the flow that it is for, if there is one.
-    pub fn with(
+    pub fn with<T>(
         &mut self,
         claim: Claim,
         now: Instant,
-        take: impl FnOnce(&mut Filling<'_>) -> Result<usize, DecodeError>,
-    ) -> Result<usize, DecodeError> {
+        take: impl FnOnce(&mut Filling<'_>) -> Result<T, DecodeError>,
+    ) -> Result<Option<T>, DecodeError> {
         let Some(id) = self.claims.get(&claim) else {
             // The initiator has missed a refusal.
             let refuse = Refuse { channel: claim.channel, retry: RETRY };
             if self.unsent_refusals.is_empty() && !self.ended.contains(&claim) {
                 self.unsent_refusals.push((claim.peer, refuse, String::new()));
             }
-            return Ok(0);
+            return Ok(None);
         };
         let Some(Entry { sink: Some(sink), dirty, unchecked, .. }) = self.entries.get_mut(id)
         else {
-            return Ok(0);
+            return Ok(None);
         };
         *unchecked = true;
         if !std::mem::replace(dirty, true) {
             self.dirty.push(*id);
         }
-        take(&mut sink.filling(&mut self.arrivals, now))
+        let taken = take(&mut sink.filling(&mut self.common, now));
+        if sink.has_claims() && !self.written.contains(id) {
+            self.written.push(*id);
+        }
+        taken.map(Some)
+    }
+
+    /// The payload of a grain that a write has just been admitted to.
+    pub fn payload(&mut self, claim: Claim, index: u64) -> Option<SpanMut<'_>> {
+        Some(self.entries.get_mut(self.claims.get(&claim)?)?.sink.as_mut()?.payload(index))
+    }
+
+    /// The rings that a peer may be allowed to write to.
+    pub fn rings(&self, peer: Option<PeerId>) -> impl Iterator<Item = LiveView> {
+        let own = self
+            .entries
+            .values()
+            .filter(move |entry| entry.claim.is_some_and(|claim| Some(claim.peer) == peer));
+        own.flat_map(|entry| &entry.sink).flat_map(|sink| sink.writer().large_payloads())
+    }
+
+    /// Forgets the writes of a leg whose epoch has ended.
+    pub fn release_writer(&mut self, writer: Writer, now: Instant) {
+        self.common.revokers.retain(|(own, _)| *own != writer);
+        self.with_written(now, |sink| sink.release(writer));
+    }
+
+    /// Revokes the legs whose writes hold up a flow, and says when to call again.
+    pub fn revoke_overdue(&mut self, now: Instant) -> Instant {
+        let mut next = Instant::NEVER;
+        self.with_written(now, |sink| next = next.min(sink.revoke_overdue()));
+        next
+    }
+
+    fn with_written(&mut self, now: Instant, mut work: impl FnMut(&mut Filling<'_>)) {
+        self.written.retain(|id| {
+            let Some(Entry { sink: Some(sink), dirty, .. }) = self.entries.get_mut(id) else {
+                return false;
+            };
+            work(&mut sink.filling(&mut self.common, now));
+            if !std::mem::replace(dirty, true) {
+                self.dirty.push(*id);
+            }
+            sink.has_claims()
+        });
     }
 
     pub fn describe(
@@ -207,7 +259,7 @@ impl Flows {
             {
                 sink.writer().check_sole()?;
                 sink.writer().set_route(&route)?;
-                sink.restart(previous.is_some() && rival.is_none());
+                sink.restart(previous.is_some() && rival.is_none(), &mut self.common, now);
                 self.refusals.remove(&id);
                 self.report_all = true;
             }
@@ -222,6 +274,7 @@ impl Flows {
             (None, None) => {}
         }
         self.claims.insert(claim, id);
+        self.rings_changed = true;
         self.entries
             .entry(id)
             .and_modify(|entry| (entry.claim, entry.claimed_at) = (Some(claim), now));
@@ -288,6 +341,7 @@ impl Flows {
             match (self.entries.get_mut(&id), writer) {
                 (Some(Entry { sink: sink @ None, .. }), Ok(writer)) => {
                     *sink = Some(Sink::new(writer));
+                    self.rings_changed = true;
                     self.refusals.remove(&id);
                     self.report_all = true;
                 }
@@ -401,12 +455,14 @@ impl Flows {
         };
         self.entries.insert(id, entry);
         self.dirty.reserve(self.entries.len());
+        self.written.reserve(self.entries.len());
     }
 
     fn remove(&mut self, id: Uuid) -> Option<FlowWriter> {
         let entry = self.entries.remove(&id)?;
         entry.claim.and_then(|claim| self.claims.remove(&claim));
-        entry.sink.map(Sink::into_writer)
+        self.rings_changed = true;
+        entry.sink.map(|sink| sink.into_writer(&mut self.common, self.options.clock.now()))
     }
 
     fn release(&mut self, id: Uuid) {
@@ -429,6 +485,7 @@ impl Flows {
     }
 
     fn forget(&mut self, claim: Claim) {
+        self.rings_changed = true;
         self.claims.remove(&claim);
         self.ended.truncate(MAX_REMEMBERED - 1);
         self.ended.push_front(claim);

@@ -1,12 +1,12 @@
 //! A target's connections, and the sessions that they make up.
 
+use twinlane_media::fabric::FabricError;
 use twinlane_media::stream::StreamError;
-use twinlane_media::{self as media, Body, InMemory, Instant, Media, Receiver};
-use twinlane_memory::Shared;
+use twinlane_media::{self as media, Instant, Media};
 
 use super::Target;
-use super::flows::{Claim, Flows};
-use crate::lizard::flow::{DecodeError, Hello, Record};
+use super::reception::Reception;
+use crate::lizard::flow::{DecodeError, Hello, Writer};
 use crate::replicate::connection::{Connection, Fault};
 use crate::replicate::poller::Turn;
 use crate::replicate::{LegStatus, MAX_LEGS, PeerId};
@@ -14,12 +14,14 @@ use crate::replicate::{LegStatus, MAX_LEGS, PeerId};
 pub struct Link {
     pub connection: Connection,
     pub peer: Option<PeerId>,
+    /// Its name while it is in a session.
+    writer: Writer,
     bytes_first: u64,
 }
 
 impl Link {
     pub fn new(connection: Connection) -> Self {
-        Self { connection, peer: None, bytes_first: 0 }
+        Self { connection, peer: None, writer: Writer(0), bytes_first: 0 }
     }
 
     pub fn status(&self) -> LegStatus {
@@ -37,82 +39,6 @@ pub struct Session {
     pub legs: Vec<LegStatus>,
 }
 
-/// Takes in one poll's worth of one link.
-struct Reception<'a> {
-    flows: &'a mut Flows,
-    peer: Option<PeerId>,
-    now: Instant,
-    hello: Option<Hello>,
-    error: Option<DecodeError>,
-    bytes_first: u64,
-}
-
-impl Reception<'_> {
-    fn take(&mut self, frame: &[u8], placed: Option<&mut dyn Body>) -> Result<(), DecodeError> {
-        let (record, payload) = Record::decode(frame)?;
-        let (now, flows) = (self.now, &mut *self.flows);
-        let Some(peer) = self.peer.filter(|_| !matches!(record, Record::Hello(_))) else {
-            if let Record::Hello(hello) = record {
-                self.hello = Some(hello);
-            }
-            return Ok(());
-        };
-        let claim = |channel| Claim { peer, channel };
-        let written = match (record, placed) {
-            (Record::Slices(slices), Some(body)) => {
-                flows.with(claim(slices.channel), now, |sink| sink.land(&slices, body, false))
-            }
-            (Record::Slices(slices), None) => flows.with(claim(slices.channel), now, |sink| {
-                sink.land(&slices, &mut InMemory::new(payload), true)
-            }),
-            (_, Some(_)) => Err(DecodeError::Malformed),
-            (Record::Samples(samples), _) => {
-                flows.with(claim(samples.channel), now, |sink| sink.land_samples(&samples, payload))
-            }
-            (Record::Verdict(verdict), _) => {
-                flows.with(claim(verdict.channel), now, |sink| sink.judge(&verdict).map(|()| 0))
-            }
-            (Record::Skip(skip), _) => flows.with(claim(skip.channel), now, |sink| {
-                sink.skip_to(skip.index, skip.absence);
-                Ok(0)
-            }),
-            (Record::Begin(begin), _) => flows.with(claim(begin.channel), now, |sink| {
-                sink.begin(begin.index);
-                Ok(0)
-            }),
-            (Record::Describe(describe), _) => {
-                flows.describe(claim(describe.channel), &describe, payload, now).map(|()| 0)
-            }
-            (Record::End(end), _) => {
-                flows.end(claim(end.channel), now);
-                Ok(0)
-            }
-            _ => Ok(0),
-        };
-        self.bytes_first += written? as u64;
-        Ok(())
-    }
-
-    fn take_unless_failed(&mut self, frame: &[u8], placed: Option<&mut dyn Body>) {
-        if self.error.is_none() {
-            self.error = self
-                .take(frame, placed)
-                .err()
-                .filter(|error| !matches!(error, DecodeError::Unknown(_)));
-        }
-    }
-}
-
-impl Receiver for Reception<'_> {
-    fn frame(&mut self, frame: Shared) {
-        self.take_unless_failed(&frame, None);
-    }
-
-    fn place(&mut self, header: &[u8], body: &mut dyn Body) {
-        self.take_unless_failed(header, Some(body));
-    }
-}
-
 impl Target {
     /// Takes in what has arrived on one link, and keeps it alive.
     pub(super) fn serve(&mut self, place: usize, turn: Turn) {
@@ -122,14 +48,7 @@ impl Target {
         }
         link.connection.follow_link(now);
         let peer = link.peer.filter(|_| link.connection.joined);
-        let mut reception = Reception {
-            flows: &mut self.flows,
-            peer,
-            now,
-            hello: None,
-            error: None,
-            bytes_first: 0,
-        };
+        let mut reception = Reception::new(&mut self.flows, peer, link.writer, now);
         link.connection.poll(now, &mut reception);
         link.bytes_first += reception.bytes_first;
         match (reception.error, reception.hello) {
@@ -184,6 +103,13 @@ impl Target {
         let link = &mut self.links[place];
         (link.peer, link.connection.place) = (Some(peer), (hello.leg, hello.legs));
         link.connection.join();
+        self.last_writer += 1;
+        link.writer = Writer(self.last_writer);
+        self.flows
+            .common
+            .revokers
+            .extend(link.connection.leg.media().revoker().map(|revoker| (link.writer, revoker)));
+        self.flows.rings_changed = true;
         self.flows.report_all();
     }
 
@@ -197,6 +123,7 @@ impl Target {
             {
                 let last = &mut session.legs[usize::from(link.connection.place.0)];
                 *last = LegStatus { connects: last.connects, ..link.status() };
+                self.flows.release_writer(link.writer, now);
                 if !self.links.iter().any(|link| link.peer == Some(peer)) {
                     self.sessions.remove(&peer);
                     self.flows.orphan(peer, now);
@@ -206,9 +133,13 @@ impl Target {
                 let Link { connection, .. } = self.links.remove(place);
                 connection.close(&self.poller);
                 // Initiators hang up on their spare attempts, and so do health checks.
-                let fault = connection.leg.media().fault().and_then(|fault| fault.downcast_ref());
-                let hung_up =
-                    connection.fault.is_none() && !matches!(fault, Some(StreamError::Garbage));
+                let at_fault = connection.leg.media().fault().is_some_and(|fault| {
+                    matches!(fault.downcast_ref(), Some(StreamError::Garbage))
+                        || fault
+                            .downcast_ref()
+                            .is_some_and(|fault| !matches!(fault, FabricError::Closed))
+                });
+                let hung_up = connection.fault.is_none() && !at_fault;
                 if let (None, false, Some(problem)) = (left, hung_up, connection.problem()) {
                     self.reject(format!("{}: {problem}", connection.address));
                 }
@@ -218,6 +149,11 @@ impl Target {
 
     /// Sends what the flows have to say, on every leg of their sessions.
     pub(super) fn reply(&mut self, now: Instant) {
+        if std::mem::take(&mut self.flows.rings_changed) {
+            for link in &mut self.links {
+                link.connection.leg.media_mut().set_rings(&mut self.flows.rings(link.peer));
+            }
+        }
         self.flows.replies(|peer, record, payload| {
             let links = self
                 .links

@@ -3,6 +3,7 @@
 mod builder;
 mod flows;
 mod link;
+mod reception;
 mod sink;
 
 use std::collections::BTreeMap;
@@ -79,6 +80,7 @@ pub struct Target {
     resting: bool,
     report_at: Instant,
     last_peer: u64,
+    last_writer: u64,
     rejected: u64,
     last_rejection: Option<String>,
 }
@@ -109,6 +111,7 @@ impl Target {
             resting: false,
             report_at: Instant(0),
             last_peer: 0,
+            last_writer: 0,
             rejected: 0,
             last_rejection: None,
         })
@@ -151,6 +154,7 @@ impl Target {
         for link in 0..self.links.len() {
             self.serve(link, turn);
         }
+        let overdue_at = self.flows.revoke_overdue(turn.now);
         self.close_links(turn.now);
         self.flows.collect_rings(turn.now, &self.poller);
         if turn.tick {
@@ -161,22 +165,22 @@ impl Target {
             }
         }
         self.reply(turn.now);
-        let next = self.links.iter().map(|link| link.connection.leg.media().poll_at()).min();
-        self.poller.wake_at(next.unwrap_or(Instant::NEVER))
+        let due = self.links.iter().map(|link| link.connection.leg.media().poll_at());
+        self.poller.wake_at(due.fold(overdue_at, Instant::min))
     }
 
     /// Makes progress until something has been committed, or for `timeout`. The last 8192
     /// arrivals are kept for this, so a program that only reads the rings need not call it.
     pub fn read(&mut self, timeout: Duration) -> Result<Option<Arrival>, Error> {
         let give_up = self.poller.clock.now() + timeout;
-        while self.flows.arrivals.is_empty() {
+        while self.flows.common.arrivals.is_empty() {
             let left = give_up - self.poller.clock.now();
             self.progress(left)?;
             if left.is_zero() || self.poller.clock.is_manual() {
                 break;
             }
         }
-        Ok(self.flows.arrivals.pop_front())
+        Ok(self.flows.common.arrivals.pop_front())
     }
 
     /// The state of every flow, initiator and leg.
@@ -186,10 +190,8 @@ impl Target {
                 let link = self.links.iter().find(|link| {
                     link.peer == Some(*id) && usize::from(link.connection.place.0) == number
                 });
-                LegStatus {
-                    connects: last.connects,
-                    ..link.map_or_else(|| last.clone(), Link::status)
-                }
+                let now = link.map_or_else(|| last.clone(), Link::status);
+                LegStatus { connects: last.connects, last_fault: last.last_fault.clone(), ..now }
             };
             PeerStatus::new(*id, session.legs.iter().enumerate().map(leg).collect())
         };
@@ -214,17 +216,10 @@ impl Target {
             if !self.poller.is_ready(listener.as_fd()) {
                 continue;
             }
-            let admitted = listener.accept().map_err(Error::System).map(|accepted| {
-                accepted.map(|(stream, peer)| {
-                    (
-                        peer.map_or_else(|| own.to_string(), |peer| format!("{own} from {peer}")),
-                        stream,
-                    )
-                })
+            let admitted = own.accept(listener).and_then(|leg| {
+                leg.map_or(Ok(()), |(name, media)| self.admit(name, media, turn.now))
             });
-            if let Err(error) = admitted.and_then(|leg| {
-                leg.map_or(Ok(()), |(name, stream)| self.admit(name, Box::new(stream), turn.now))
-            }) {
+            if let Err(error) = admitted {
                 // The connection is still waiting, so watching on would only spin.
                 self.listeners
                     .iter()

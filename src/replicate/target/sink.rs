@@ -3,13 +3,13 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use twinlane_media::{Body, Instant};
+use twinlane_media::{Body, Instant, Revoker};
 use twinlane_memory::SpanMut;
 
 use super::Arrival;
 use crate::lizard::flow::{
-    Absence, Assembly, DecodeError, GrainMerge, GrainStore, Landed, Position, Progress, Record,
-    SampleMerge, SampleStore, Samples, Slices, Verdict,
+    Absence, Admission, Assembly, DecodeError, GrainMerge, GrainStore, Landed, Offer, Position,
+    Progress, Record, SampleMerge, SampleStore, Samples, Slices, Verdict, Writer,
 };
 use crate::replicate::{FlowState, FlowStatus, PeerStatus, Tally};
 use crate::ring::{Essence, FlowWriter, tai_now};
@@ -18,12 +18,21 @@ pub const MAX_ARRIVALS: usize = 8192;
 /// The most unfinished grains, however long the ring is.
 const MAX_WINDOW: u32 = 256;
 
+/// A remote write has this share of the history before another leg may write the same bytes.
+const PATIENCE: u32 = 32;
+
+/// What all sinks of a target share.
+pub struct Common {
+    pub arrivals: VecDeque<Arrival>,
+    pub revokers: Vec<(Writer, Revoker)>,
+}
+
 enum Merge {
     /// The initiator has not said where to begin. A restarted source may begin anywhere.
     Waiting {
         source_restarted: bool,
     },
-    Grains(GrainMerge<Box<[Assembly]>>),
+    Grains(Box<GrainMerge<Box<[Assembly]>>>),
     Samples(Box<SampleMerge>),
 }
 
@@ -50,7 +59,7 @@ pub struct Filling<'a> {
 
 struct Store<'a> {
     ring: &'a mut Ring,
-    arrivals: &'a mut VecDeque<Arrival>,
+    common: &'a mut Common,
     now: Instant,
 }
 
@@ -70,21 +79,28 @@ impl Sink {
         &self.ring.writer
     }
 
-    pub fn into_writer(self) -> FlowWriter {
+    pub fn into_writer(mut self, common: &mut Common, now: Instant) -> FlowWriter {
+        self.restart(false, common, now);
         self.ring.writer
     }
 
+    pub fn has_claims(&self) -> bool {
+        matches!(&self.merge, Merge::Grains(merge) if merge.has_claims())
+    }
+
     /// Forgets all that is unfinished, for a new channel.
-    pub fn restart(&mut self, source_restarted: bool) {
+    pub fn restart(&mut self, source_restarted: bool, common: &mut Common, now: Instant) {
+        self.filling(common, now).with_grains(|merge, store| merge.revoke_all(store));
         self.merge = Merge::Waiting { source_restarted };
     }
 
-    pub fn filling<'a>(
-        &'a mut self,
-        arrivals: &'a mut VecDeque<Arrival>,
-        now: Instant,
-    ) -> Filling<'a> {
-        Filling { merge: &mut self.merge, store: Store { ring: &mut self.ring, arrivals, now } }
+    /// The payload of a grain that the merge has admitted a write to.
+    pub fn payload(&mut self, index: u64) -> SpanMut<'_> {
+        self.ring.payload(index)
+    }
+
+    pub fn filling<'a>(&'a mut self, common: &'a mut Common, now: Instant) -> Filling<'a> {
+        Filling { merge: &mut self.merge, store: Store { ring: &mut self.ring, common, now } }
     }
 
     /// Says what is new, or with `again`, all that there is to say.
@@ -136,6 +152,13 @@ impl Sink {
 }
 
 impl Ring {
+    fn payload(&mut self, index: u64) -> SpanMut<'_> {
+        self.writer
+            .open_grain(index)
+            .expect("the merge opens only grains that exist")
+            .into_payload()
+    }
+
     /// How far ahead of the head the ring may be written.
     fn window(&self) -> u32 {
         let info = self.writer.info();
@@ -156,11 +179,12 @@ impl Filling<'_> {
         let first =
             ring.writer.resume_at().filter(|resume| *resume <= index + overlap).unwrap_or(index);
         *self.merge = match info.essence {
-            Essence::Grains(shape) => Merge::Grains(GrainMerge::new(
-                shape,
-                vec![Assembly::default(); ring.window() as usize].into(),
-                first,
-            )),
+            Essence::Grains(shape) => {
+                let assemblies = vec![Assembly::default(); ring.window() as usize].into();
+                Merge::Grains(
+                    GrainMerge::new(shape, assemblies, first, info.history() / PATIENCE).into(),
+                )
+            }
             Essence::Samples(shape) => {
                 ring.writer.seek_samples(first);
                 Merge::Samples(SampleMerge::new(shape.size(), ring.window(), first).into())
@@ -183,6 +207,40 @@ impl Filling<'_> {
         };
         self.store.ring.bytes_copied += if buffered { written as u64 } else { 0 };
         Ok(written)
+    }
+
+    pub fn admit(&mut self, slices: &Slices, offer: Offer) -> Result<Admission, DecodeError> {
+        match self.merge {
+            Merge::Waiting { .. } => Ok(Admission::Done),
+            Merge::Grains(merge) => merge.admit(slices, offer, self.store.now, &mut self.store),
+            Merge::Samples(_) => Err(DecodeError::Malformed),
+        }
+    }
+
+    /// Says how many bytes were new.
+    pub fn landed(&mut self, slices: &Slices, part: Range<usize>, writer: Writer) -> usize {
+        self.with_grains(|merge, store| merge.landed(slices, part, writer, store)).unwrap_or(0)
+    }
+
+    pub fn release(&mut self, writer: Writer) {
+        self.with_grains(|merge, store| merge.release(writer, store));
+    }
+
+    /// Says when to call again.
+    pub fn revoke_overdue(&mut self) -> Instant {
+        self.with_grains(|merge, store| merge.revoke_overdue(store.now, store))
+            .unwrap_or(Instant::NEVER)
+    }
+
+    fn with_grains<T>(
+        &mut self,
+        work: impl FnOnce(&mut GrainMerge<Box<[Assembly]>>, &mut Store<'_>) -> T,
+    ) -> Option<T> {
+        if let Merge::Grains(merge) = self.merge {
+            Some(work(merge, &mut self.store))
+        } else {
+            None
+        }
     }
 
     pub fn land_samples(&mut self, samples: &Samples, planar: &[u8]) -> Result<usize, DecodeError> {
@@ -215,10 +273,10 @@ impl Filling<'_> {
 
 impl Store<'_> {
     fn announce(&mut self, arrival: Arrival) {
-        if self.arrivals.len() == MAX_ARRIVALS {
-            self.arrivals.pop_front();
+        if self.common.arrivals.len() == MAX_ARRIVALS {
+            self.common.arrivals.pop_front();
         }
-        self.arrivals.push_back(arrival);
+        self.common.arrivals.push_back(arrival);
     }
 
     fn count_delivered(&mut self, count: u64, stamp: u64) {
@@ -245,11 +303,12 @@ impl Store<'_> {
 /// Opening fails only for an index or a kind of flow that the merge is never given.
 impl GrainStore for Store<'_> {
     fn payload(&mut self, index: u64) -> SpanMut<'_> {
-        self.ring
-            .writer
-            .open_grain(index)
-            .expect("the merge opens only grains that exist")
-            .into_payload()
+        self.ring.payload(index)
+    }
+
+    fn revoke(&mut self, writer: Writer) {
+        let revokers = self.common.revokers.iter().filter(|(own, _)| *own == writer);
+        revokers.for_each(|(_, revoke)| revoke());
     }
 
     fn publish(&mut self, index: u64, slices: u16, flags: u32, stamp: u64) {

@@ -40,6 +40,9 @@ impl<'a> Pair<'a> {
         let legs = match legs {
             Legs::Tcp => vec!["tcp://127.0.0.1:0".parse()?],
             Legs::TwoTcp => vec!["tcp://127.0.0.1:0".parse()?; 2],
+            Legs::FabricTcp => vec!["fabric+tcp://127.0.0.1:0".parse()?],
+            Legs::TwoFabricTcp => vec!["fabric+tcp://127.0.0.1:0".parse()?; 2],
+            Legs::FabricShm => vec!["fabric+shm://127.0.0.1:0".parse()?],
             Legs::Local => vec![LegAddress::Local(directory.join("leg"))],
         };
         let payload: Vec<u8> =

@@ -39,6 +39,9 @@ enum Legs {
     Tcp,
     TwoTcp,
     Local,
+    FabricTcp,
+    TwoFabricTcp,
+    FabricShm,
 }
 
 /// What both sides move: the same transfers, through rings of the same size.

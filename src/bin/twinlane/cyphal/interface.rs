@@ -1,14 +1,15 @@
 //! Interfaces, as the command line names them.
 
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4, ToSocketAddrs};
 use std::str::FromStr;
 
 use anyhow::{Context, Result, bail, ensure};
 use twinlane::lizard::cyphal::{can, udp::Header};
+use twinlane::media::fabric::{self, Fabric};
 use twinlane::media::socketcan::{Format, SocketCan};
 use twinlane::media::udp::{self, Mode, Udp};
 use twinlane::message::Protocol;
-use twinlane::replicate::BoxedMedia;
+use twinlane::replicate::{BoxedMedia, LegAddress, Socket};
 
 #[derive(Clone)]
 pub struct Interface {
@@ -21,17 +22,31 @@ pub struct Interface {
 enum Kind {
     Udp(udp::Config),
     Can(String, Format),
+    /// Whether it listens, rather than connects.
+    Fabric(bool, Socket, fabric::Config),
 }
 
 impl Interface {
     pub fn open(&self) -> Result<BoxedMedia> {
-        let media = match &self.kind {
-            Kind::Udp(config) => Udp::open(*config).map(|media| Box::new(media) as BoxedMedia),
-            Kind::Can(name, format) => {
-                SocketCan::open(name, *format).map(|media| Box::new(media) as BoxedMedia)
+        self.media().with_context(|| format!("cannot open {}", self.text))
+    }
+
+    fn media(&self) -> Result<BoxedMedia> {
+        Ok(match &self.kind {
+            Kind::Udp(config) => Box::new(Udp::open(*config)?),
+            Kind::Can(name, format) => Box::new(SocketCan::open(name, *format)?),
+            Kind::Fabric(listens, Socket { host, port, via }, config) => {
+                let address = (host.as_str(), *port)
+                    .to_socket_addrs()?
+                    .min_by_key(SocketAddr::is_ipv6)
+                    .context("it has no address")?;
+                Box::new(if *listens {
+                    Fabric::listen(address, config.clone())
+                } else {
+                    Fabric::connect(address, *via, config.clone())
+                }?)
             }
-        };
-        media.with_context(|| format!("cannot open {}", self.text))
+        })
     }
 }
 
@@ -44,9 +59,30 @@ impl FromStr for Interface {
             "can" => (Protocol::Can, Kind::Can(rest.into(), Format::Classic)),
             "canfd" => (Protocol::Can, Kind::Can(rest.into(), Format::Fd)),
             "udp" => parse_udp(rest).map_err(|error| format!("{error:#}"))?,
-            _ => return Err("it must start with udp://, can:// or canfd://".into()),
+            scheme if scheme.starts_with("fabric") => (Protocol::Udp, parse_fabric(text.trim())?),
+            _ => {
+                return Err(
+                    "it must start with udp://, can://, canfd:// or fabric+PROVIDER://".into()
+                );
+            }
         };
         Ok(Self { text: text.trim().into(), protocol, kind })
+    }
+}
+
+/// A fabric leg, which may end in the option `listen`.
+fn parse_fabric(text: &str) -> Result<Kind, String> {
+    let leg = text.strip_suffix("?listen").or(text.strip_suffix("&listen"));
+    match leg.unwrap_or(text).parse::<LegAddress>().map_err(|error| error.to_string())? {
+        LegAddress::Fabric(socket, config) => {
+            let fabric::Config { provider, device, depth, .. } = *config;
+            Ok(Kind::Fabric(
+                leg.is_some(),
+                socket,
+                fabric::Config { provider, device, depth, ..fabric::Config::MESSAGES },
+            ))
+        }
+        _ => Err("it is not a fabric leg".into()),
     }
 }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::value_parser;
-use twinlane::media::{Instant, Media};
+use twinlane::media::{Instant, Link, Media};
 use twinlane::message::{Envelope, Node, Port, Priority, Protocol, Received, Subscription};
 use twinlane::replicate::BoxedMedia;
 
@@ -19,11 +19,13 @@ use crate::process::{self, Lifetime, seconds};
 const MAX_PAYLOAD: usize = 1 << 20;
 /// How long a transfer may wait to be sent.
 const LIFETIME: Duration = Duration::from_secs(5);
+/// How long a sender waits for a fabric to connect.
+const CONNECTING: Duration = Duration::from_secs(3);
 
 #[derive(clap::Args)]
 struct Network {
     /// udp://ADDRESS for multicast on the interface with that address, udp://ADDRESS:PORT?to=PEER:PORT,
-    /// can://NAME or canfd://NAME; repeat for redundancy
+    /// can://NAME, canfd://NAME or fabric+PROVIDER://HOST:PORT[?listen]; repeat for redundancy
     #[arg(long, short, required = true)]
     interface: Vec<Interface>,
     /// This node's ID [default: anonymous]
@@ -112,7 +114,7 @@ pub struct Call {
 
 impl Pub {
     pub fn run(self) -> Result<()> {
-        let (payload, mut node) = (self.content.payload()?, self.network.node()?);
+        let (payload, mut node) = (self.content.payload()?, self.network.node(CONNECTING)?);
         let mut envelope = self.content.envelope(&self.network, Port::Message(self.subject), None);
         let (mut due, count) = (
             Instant::now(),
@@ -139,7 +141,7 @@ impl Pub {
 
 impl Sub {
     pub fn run(self) -> Result<()> {
-        let mut node = self.network.node()?;
+        let mut node = self.network.node(Duration::ZERO)?;
         let ports: Vec<_> = self
             .subject
             .iter()
@@ -185,7 +187,7 @@ impl Sub {
 impl Call {
     pub fn run(self) -> Result<()> {
         let (payload, mut node, port) =
-            (self.content.payload()?, self.network.node()?, Port::Response(self.service));
+            (self.content.payload()?, self.network.node(CONNECTING)?, Port::Response(self.service));
         self.network.subscribe(
             &mut node,
             port,
@@ -217,10 +219,29 @@ impl Network {
         self.interface.iter().any(|interface| interface.protocol == Protocol::Can)
     }
 
-    fn node(&self) -> Result<Node<BoxedMedia>> {
-        let mut node = Node::new(self.node_id)?;
-        for interface in &self.interface {
-            node.add_interface(interface.protocol, interface.open()?)
+    /// Waits up to `patience` for an interface to come up, and then a little for the others.
+    fn node(&self, patience: Duration) -> Result<Node<BoxedMedia>> {
+        let (mut node, mut media) = (
+            Node::new(self.node_id)?,
+            self.interface.iter().map(Interface::open).collect::<Result<Vec<_>>>()?,
+        );
+        let (mut give_up, is_up) = (Instant::now() + patience, |media: &BoxedMedia| {
+            matches!(media.link(), Link::Up { .. })
+        });
+        while !media.iter().all(is_up) && Instant::now() < give_up && !process::interrupted() {
+            media.iter_mut().for_each(|media| media.poll(Instant::now(), &mut drop));
+            if media.iter().any(is_up) {
+                give_up = give_up.min(Instant::now() + patience / 10);
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        if let (Some(fault), false) =
+            (media[0].fault(), patience.is_zero() || media.iter().any(is_up))
+        {
+            bail!("{}: {fault}", self.interface[0].text);
+        }
+        for (interface, media) in self.interface.iter().zip(media) {
+            node.add_interface(interface.protocol, media)
                 .with_context(|| interface.text.clone())?;
         }
         Ok(node)
