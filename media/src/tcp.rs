@@ -24,7 +24,7 @@ pub fn listen(address: SocketAddr) -> io::Result<Listener> {
     Listener::bind(&address.into(), TCP)
 }
 
-fn tune(socket: &Socket) -> io::Result<()> {
+pub(crate) fn tune(socket: &Socket) -> io::Result<()> {
     socket.set_tcp_nodelay(true)?;
 
     // Pacing, as BBR does it, costs as much as the copy saved. Reno is open to every user.
@@ -33,7 +33,11 @@ fn tune(socket: &Socket) -> io::Result<()> {
 
 fn leave_from(socket: &Socket, address: IpAddr) -> io::Result<()> {
     socket.bind(&SocketAddr::new(address, 0).into())?;
-    // The source address alone does not choose the way out: the routing table would.
+    leave_by(socket, address)
+}
+
+/// The source address alone does not choose the way out: the routing table would.
+pub(crate) fn leave_by(socket: &Socket, address: IpAddr) -> io::Result<()> {
     let interface =
         if_addrs::get_if_addrs()?.into_iter().find(|interface| interface.ip() == address);
     interface.map_or(Ok(()), |interface| socket.bind_device(Some(interface.name.as_bytes())))

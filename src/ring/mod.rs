@@ -47,7 +47,7 @@ pub use self::grain::{Grain, GrainMut};
 pub use self::info::{Essence, FlowInfo, FlowKind, MAX_CHANNELS, MAX_SLOTS, SampleShape};
 pub use self::reader::FlowReader;
 pub(crate) use self::reader::Signal;
-pub use self::samples::Samples;
+pub use self::samples::{Samples, SamplesMut};
 pub use self::time::{Rate, tai_now};
 pub use self::writer::{FlowWriter, WriterOptions};
 pub use crate::lizard::flow::GrainShape;

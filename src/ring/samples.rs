@@ -5,7 +5,7 @@ use std::sync::atomic::{Ordering, fence};
 
 use twinlane_memory::LiveView;
 
-use super::{AccessError, FlowReader, SampleShape};
+use super::{AccessError, FlowReader, FlowWriter, SampleShape};
 
 /// Where some samples of one channel are in the file: before the ring wraps, and after.
 pub(super) fn pieces(
@@ -85,5 +85,33 @@ impl<'a> Samples<'a> {
             Some(_) => Ok(()),
             None => Err(AccessError::TooEarly),
         }
+    }
+}
+
+/// Samples that are open for writing.
+#[derive(Debug)]
+pub struct SamplesMut<'a> {
+    pub(super) writer: &'a mut FlowWriter,
+    pub(super) shape: SampleShape,
+    pub(super) range: Range<u64>,
+}
+
+impl SamplesMut<'_> {
+    /// Copies in all the samples of one channel.
+    pub fn write(&mut self, channel: u32, bytes: &[u8]) -> Result<(), AccessError> {
+        let [first, second] =
+            pieces(self.shape, self.writer.info().length, &self.range)(channel as usize);
+        if channel >= self.shape.channels || bytes.len() != first.len() + second.len() {
+            return Err(AccessError::OutOfRange);
+        }
+        let (file, (before, after)) = (&self.writer.files.essence[0], bytes.split_at(first.len()));
+        file.span_mut().slice(first).copy_from(before.into());
+        file.span_mut().slice(second).copy_from(after.into());
+        Ok(())
+    }
+
+    /// Commits them.
+    pub fn commit(self) {
+        self.writer.publish_samples(self.range.end);
     }
 }

@@ -10,7 +10,8 @@ use super::files::{self, Files};
 use super::grain::{mark_invalid, reuse_slot};
 use super::samples::pieces;
 use super::{
-    AccessError, FlowDefinition, FlowError, FlowInfo, GrainMut, SampleShape, format, lock, tai_now,
+    AccessError, FlowDefinition, FlowError, FlowInfo, GrainMut, SampleShape, SamplesMut, format,
+    lock, tai_now,
 };
 use crate::lizard::flow::INDEX_LIMIT;
 
@@ -93,17 +94,23 @@ impl FlowWriter {
     /// up to [`FlowInfo::capacity`]. Any samples between the head and them become silence.
     pub fn write_samples(&mut self, end: u64, planar: &[u8]) -> Result<(), AccessError> {
         let size = self.files.sample_shape()?.size();
-        let count = (planar.len() / size) as u64;
-        if !planar.len().is_multiple_of(size)
-            || count > end.min(self.info().capacity().into())
-            || end >= INDEX_LIMIT
-        {
+        let count = planar.len().is_multiple_of(size).then_some(planar.len() / size);
+        let SamplesMut { range, .. } =
+            self.open_samples(end, count.ok_or(AccessError::OutOfRange)?)?;
+        self.stage_samples(range.clone(), range, planar);
+        self.publish_samples(end);
+        Ok(())
+    }
+
+    /// Opens the `count` samples before the index `end`, to write them a channel at a time. They
+    /// hold whatever the ring held there. Otherwise as [`write_samples`](Self::write_samples).
+    pub fn open_samples(&mut self, end: u64, count: usize) -> Result<SamplesMut<'_>, AccessError> {
+        let (shape, count) = (self.files.sample_shape()?, count as u64);
+        if count > end.min(self.info().capacity().into()) || end >= INDEX_LIMIT {
             return Err(AccessError::OutOfRange);
         }
         self.seek_samples(end - count);
-        self.stage_samples(end - count..end, end - count..end, planar);
-        self.publish_samples(end);
-        Ok(())
+        Ok(SamplesMut { writer: self, shape, range: end - count..end })
     }
 
     pub(super) fn publish_grain(&mut self, index: u64, finished: bool) {

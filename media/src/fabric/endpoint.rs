@@ -1,6 +1,7 @@
 //! An endpoint with one peer: opening it, and making its connection.
 #![allow(unsafe_code)]
 
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::{mem, ptr};
@@ -11,6 +12,7 @@ use super::library::keeping_signals;
 use super::memory::Memory;
 use super::operations::Operations;
 use super::{FabricError, Provider, sys};
+use crate::tcp;
 
 /// No provider's names are longer, and a shorter one is padded with zeros.
 const NAME_SIZE: usize = 256;
@@ -115,7 +117,12 @@ impl<T> Endpoint<T> {
     }
 
     /// Makes `name` the peer. A connected endpoint then waits for [`Event::Connected`].
-    pub fn connect(&mut self, name: &[u8], password: &[u8]) -> Result<(), FabricError> {
+    pub fn connect(
+        &mut self,
+        name: &[u8],
+        password: &[u8],
+        via: Option<IpAddr>,
+    ) -> Result<(), FabricError> {
         let format_fits = match (self.info.provider, socket_address(name)) {
             (Provider::Efa | Provider::Shm, _) => (1..NAME_SIZE).contains(&name.len()),
             (_, address) => address.is_some() && name.len() == self.info.source().len(),
@@ -130,6 +137,10 @@ impl<T> Endpoint<T> {
         }
         if self.active.is_none() {
             self.activate(None)?;
+        }
+        for socket in self.socket_address().into_iter().flat_map(super::socket::bound_to) {
+            // The route and the system's congestion control will do, if they have to.
+            let _ = tcp::tune(&socket).and(via.map_or(Ok(()), |via| tcp::leave_by(&socket, via)));
         }
         let (library, mut padded) = (self.info.library, [0; NAME_SIZE]);
         padded[..name.len()].copy_from_slice(name);
@@ -156,7 +167,7 @@ impl<T> Endpoint<T> {
         Ok(())
     }
 
-    /// The name of a connectionless or listening endpoint.
+    /// The name of the listening endpoint, or else of the active one.
     pub fn name(&self) -> Result<Vec<u8>, FabricError> {
         let active = self.active.as_ref().map(|active| (active.fid(), active.tables().passive.cm));
         let (object, ops) = self
@@ -251,6 +262,10 @@ impl<T> Endpoint<T> {
                     1 + i32::from(events.is_some()),
                 ) == 0
             }
+    }
+
+    fn socket_address(&self) -> Option<SocketAddr> {
+        socket_address(&(self.info.provider == Provider::Tcp).then(|| self.name().ok())??)
     }
 
     fn accept(&mut self, request: &Info) -> Result<(), FabricError> {

@@ -41,6 +41,7 @@ pub struct Fabric {
     stage: Stage,
     side: Option<Stream>,
     dialled: bool,
+    via: Option<IpAddr>,
     listener: Option<Listener>,
     rings: Rings,
     heard: Vec<Shared>,
@@ -61,7 +62,7 @@ impl Fabric {
     ) -> Result<Self, FabricError> {
         config.check()?;
         let mut fabric = Self::accept(tcp::connect(address, via)?, config)?;
-        fabric.dialled = true;
+        (fabric.dialled, fabric.via) = (true, via);
         Ok(fabric)
     }
 
@@ -93,6 +94,7 @@ impl Fabric {
             stage: Stage::Apart(Instant(0)),
             side: None,
             dialled: false,
+            via: None,
             listener: None,
             rings: Rings::default(),
             heard: Vec::with_capacity(64),
@@ -145,10 +147,14 @@ impl Fabric {
         if matches!(self.stage, Stage::Apart(_)) || side.link() != Link::Down {
             side.poll(now, &mut |frame| heard.push(frame));
         }
-        if let (Stage::Apart(_), Some((local, peer))) = (&self.stage, side.addresses()) {
+        if let Stage::Apart(_) = self.stage
+            && let Some((local, peer)) = side.addresses()
+        {
             self.stage = Stage::Refusing(now + SETUP);
-            let (setup, hello) =
-                Setup::new(Ends { local, peer, dialled: self.dialled }, &self.resources)?;
+            let (setup, hello) = Setup::new(
+                Ends { local, peer, dialled: self.dialled, via: self.via },
+                &self.resources,
+            )?;
             self.stage = Stage::Meeting(setup, now + SETUP);
             hello.iter().for_each(|hello| self.say(now, hello));
         }

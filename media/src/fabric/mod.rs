@@ -21,6 +21,7 @@ mod outbound;
 mod provider;
 mod rings;
 mod setup;
+mod socket;
 mod sys;
 mod wire;
 

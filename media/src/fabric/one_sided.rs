@@ -180,7 +180,7 @@ impl<T> Writer<T> {
         let mut port = Port::open(info.ok_or_else(|| local.failure(&[provider]))?, 32)?;
         port.endpoint.memory.add_pool(pool)?;
         port.endpoint.memory.add_rings(rings.iter())?;
-        port.endpoint.connect(name, &[])?;
+        port.endpoint.connect(name, &[], None)?;
         Ok(Self { port, connected: !provider.is_connected(), waiting: VecDeque::with_capacity(64) })
     }
 

@@ -131,6 +131,7 @@ pub struct Ends {
     pub local: IpAddr,
     pub peer: IpAddr,
     pub dialled: bool,
+    pub via: Option<IpAddr>,
 }
 
 /// A connection that is being made.
@@ -183,7 +184,7 @@ impl Setup {
                         "the peer's endpoint is on another address than the leg".into(),
                     ));
                 }
-                endpoint.connect(&peer.name, &peer.token.to_le_bytes())?;
+                endpoint.connect(&peer.name, &peer.token.to_le_bytes(), self.ends.via)?;
                 let name =
                     if own.provider.is_connected() { Vec::new() } else { endpoint.name()? };
                 self.peer = Some(peer);
@@ -192,7 +193,7 @@ impl Setup {
             (Side::Terms(peer), false, Some(own), None) => {
                 self.check(own, &peer)?;
                 if !own.provider.is_connected() {
-                    resources.gate.with(|endpoint| endpoint.connect(&peer.name, &[]))?;
+                    resources.gate.with(|endpoint| endpoint.connect(&peer.name, &[], None))?;
                 }
                 self.peer = Some(peer);
                 Ok(None)

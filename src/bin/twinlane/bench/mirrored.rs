@@ -25,7 +25,7 @@ pub struct Pair<'a> {
     result: FlowReader,
     /// Transfers so far.
     sent: u64,
-    /// One transfer. Writing a grain is not the transport's work, so only its ends are renewed.
+    /// One transfer. Writing it is not the transport's work, so only its ends are renewed.
     payload: Vec<u8>,
 }
 
@@ -133,9 +133,21 @@ impl<'a> Pair<'a> {
     fn commit(&mut self) -> Result<u64> {
         let (index, mark) = (self.sent * self.work.batch, self.sent.to_le_bytes());
         self.sent += 1;
-        if let Essence::Samples(_) = self.work.info.essence {
+        if let Essence::Samples(shape) = self.work.info.essence {
+            let (end, count) = (index + self.work.batch, self.work.batch as usize);
             self.payload[..8].copy_from_slice(&mark);
-            self.writer.write_samples(index + self.work.batch, &self.payload)?;
+            if index < self.work.info.length.into() {
+                self.writer.write_samples(end, &self.payload)?;
+                return Ok(index);
+            }
+            let (mut samples, one) = (
+                self.writer.open_samples(end, count)?,
+                &self.payload[..count * shape.word as usize],
+            );
+            [0, shape.channels - 1]
+                .into_iter()
+                .try_for_each(|channel| samples.write(channel, one))?;
+            samples.commit();
         } else {
             let mut grain = self.writer.open_grain(index)?;
             grain.write(0, &mark)?;
