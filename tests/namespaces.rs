@@ -11,7 +11,6 @@ use common::*;
 use serde_json::Value;
 
 const FLOWS: [&str; 4] = ["1280x720p50", "640x360p50-alpha --batch 90", "audio16", "data"];
-const LEGS: &str = "tcp://192.0.2.2:5000,tcp://198.51.100.2:5000";
 
 fn legs_up(status: &Value) -> [bool; 2] {
     [0, 1].map(|leg| status["peers"][0]["legs"][leg]["up"] == true)
@@ -20,17 +19,32 @@ fn legs_up(status: &Value) -> [bool; 2] {
 #[test]
 #[ignore = "needs root, iproute2 and nftables"]
 fn dropping_each_link_silently_and_by_carrier_loses_and_tears_nothing() {
-    let (hosts, here, there) = (Hosts::new("cuts"), Scratch::new(), Scratch::new());
+    assert_eq!(drop_each_link(["tcp", "tcp"]), [3, 3]);
+}
+
+#[test]
+#[ignore = "needs libfabric, root, iproute2 and nftables"]
+fn nor_does_it_on_fabric_legs() {
+    for schemes in [["fabric+tcp", "fabric+tcp"], ["fabric+tcp", "tcp"]] {
+        // On a busy machine, a leg can also be revoked for being slow.
+        assert!(drop_each_link(schemes).iter().all(|connects| *connects >= 3));
+    }
+}
+
+/// Says how often each leg has connected.
+fn drop_each_link(schemes: [&str; 2]) -> [u64; 2] {
+    let legs = format!("{}://192.0.2.2:5000,{}://198.51.100.2:5000", schemes[0], schemes[1]);
+    let (hosts, here, there) = (Hosts::new(&schemes.concat()), Scratch::new(), Scratch::new());
     hosts
-        .twinlane(0, &format!("send --domain {} --to {LEGS}", here.text()))
+        .twinlane(0, &format!("send --domain {} --to {legs}", here.text()))
         .wait()
         .failure("--trusted-network");
-    let via = LEGS.replace(',', "?via=192.0.2.1,") + "?via=198.51.100.1";
+    let via = legs.replace(',', "?via=192.0.2.1,") + "?via=198.51.100.1";
     let sender = hosts
         .twinlane(0, &format!("send --json --trusted-network --domain {} --to {via}", here.text()));
     let receiver = hosts.twinlane(
         1,
-        &format!("receive --json --trusted-network --domain {} --leg {LEGS}", there.text()),
+        &format!("receive --json --trusted-network --domain {} --leg {legs}", there.text()),
     );
     let writers = FLOWS
         .map(|flow| twinlane(&format!("write --pattern --domain {} --flow {flow}", here.text())));
@@ -70,7 +84,7 @@ fn dropping_each_link_silently_and_by_carrier_loses_and_tears_nothing() {
             .all(|flow| flow["lost"] == 0 && flow["invalid"] == 0),
         "{last}"
     );
-    assert_eq!([0, 1].map(|leg| last["peers"][0]["legs"][leg]["connects"].as_u64()), [Some(3); 2]);
+    [0, 1].map(|leg| last["peers"][0]["legs"][leg]["connects"].as_u64().unwrap())
 }
 
 #[test]

@@ -6,7 +6,7 @@ use core::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, Ordering, fence};
 use core::time::Duration;
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Arc;
 
 use rustix::mm::ProtFlags;
@@ -210,6 +210,19 @@ impl LiveView {
     /// Whether its mapping may be written.
     pub fn is_writable(&self) -> bool {
         self.mapping.access == Access::Write
+    }
+
+    /// Runs `pin` while the pages of a [`sendable`](Mapping::sendable) mapping count as writable,
+    /// which old kernels ask of pages that a device only reads. Fails if the file may not be written.
+    pub fn while_writable<T>(&self, pin: impl FnOnce() -> T) -> io::Result<T> {
+        let file = self.mapping.file.as_ref().ok_or(io::ErrorKind::Unsupported)?;
+        let writable = File::options()
+            .read(true)
+            .write(true)
+            .open(std::format!("/proc/self/fd/{}", file.as_raw_fd()))?;
+        self.mapping.pages.remap(READ_WRITE, writable.as_fd())?;
+        let pinned = pin();
+        self.mapping.pages.remap(ProtFlags::READ, file.as_fd()).map(|()| pinned)
     }
 
     /// The file and the view's offset in it, if the mapping is [`sendable`](Mapping::sendable).

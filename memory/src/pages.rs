@@ -42,12 +42,15 @@ impl Pages {
         // SAFETY: the offset is less than `slack`, or zero.
         let start = unsafe { base.add(base.align_offset(slack.max(1))) };
         let pages = Self { start, len, reserved: NonNull::slice_from_raw_parts(base, total) };
-        if let Some(file) = file {
-            let flags = MapFlags::SHARED | MapFlags::FIXED;
-            // SAFETY: this replaces only part of the range reserved above.
-            unsafe { mm::mmap(start.as_ptr().cast(), len, access, flags, file, 0)? };
-        }
-        Ok(pages)
+        file.map_or(Ok(()), |file| pages.remap(access, file)).map(|()| pages)
+    }
+
+    /// Puts `file` in the place of pages that nothing borrows.
+    pub fn remap(&self, access: ProtFlags, file: BorrowedFd<'_>) -> io::Result<()> {
+        let flags = MapFlags::SHARED | MapFlags::FIXED;
+        // SAFETY: this replaces only part of the range that is reserved.
+        unsafe { mm::mmap(self.start.as_ptr().cast(), self.len, access, flags, file, 0)? };
+        Ok(())
     }
 
     /// Asks for huge pages as the range is first touched. Only speed depends on the answer.

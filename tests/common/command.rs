@@ -85,6 +85,11 @@ impl Process {
         });
     }
 
+    #[track_caller]
+    pub fn wait_for_output(&self, text: &str) {
+        eventually(|| self.lines().iter().any(|line| line.contains(text)).then_some(()));
+    }
+
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }

@@ -7,7 +7,7 @@ use super::command::{Process, TWINLANE};
 
 const NEEDS: &str = "this test needs root, iproute2 and nftables";
 
-fn run(command: &str) {
+pub fn run(command: &str) {
     let status = Command::new("sh").args(["-c", command]).status().expect(NEEDS);
     assert!(status.success(), "`{command}` failed; {NEEDS}");
 }

@@ -37,6 +37,8 @@ pub struct Connection {
     asleep: Option<u64>,
     peer_asleep: Option<u64>,
     pub poll_at: Instant,
+    /// Whether the last poll found nothing.
+    pub drained: bool,
 }
 
 impl Connection {
@@ -60,6 +62,7 @@ impl Connection {
             asleep: None,
             peer_asleep: None,
             poll_at: Instant(0),
+            drained: false,
         }
     }
 
@@ -81,15 +84,15 @@ impl Connection {
         })
     }
 
-    /// Says whether anything had completed.
     pub fn poll(
         &mut self,
         now: Instant,
         gate: &Gate,
         receiver: &mut dyn Receiver,
         counters: &mut Counters,
-    ) -> Result<bool, FabricError> {
-        let busy = gate.with(|endpoint| endpoint.reap(&mut self.done))?;
+    ) -> Result<(), FabricError> {
+        let (busy, seen) = (gate.with(|endpoint| endpoint.reap(&mut self.done))?, self.seen);
+        self.drained = !busy;
         while let Some(completion) = self.done.pop_front() {
             self.seen += u64::from(!matches!(completion, Completion::Sent(_)));
             let understood = match completion {
@@ -130,7 +133,10 @@ impl Connection {
                 self.active_at = now;
             }
             self.poll_at = self.next_poll(now, endpoint);
-            Ok(busy)
+            if seen == 0 && self.seen > 0 {
+                endpoint.unlink();
+            }
+            Ok(())
         })
     }
 

@@ -1,6 +1,7 @@
 //! An endpoint with one peer: opening it, and making its connection.
 #![allow(unsafe_code)]
 
+use std::ffi::CStr;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -239,6 +240,18 @@ impl<T> Endpoint<T> {
     pub fn stop_listening(&mut self) {
         self.passive = None;
         self.events.iter_mut().for_each(Handle::unwatch);
+    }
+
+    /// Removes the file of an shm endpoint whose only peer has it mapped, as a process that is killed
+    /// would leave it behind.
+    pub fn unlink(&self) {
+        let name =
+            self.name().ok().filter(|_| self.info.provider == Provider::Shm).unwrap_or_default();
+        if let Some(file) =
+            name.strip_prefix(b"fi_shm://").and_then(|file| CStr::from_bytes_until_nul(file).ok())
+        {
+            let _ = rustix::shm::unlink(&[b"/", file.to_bytes()].concat()[..]);
+        }
     }
 
     /// Ends the connection, and drops all that is posted.

@@ -33,7 +33,7 @@ pub enum FabricError {
     },
     /// A ring's file system does not let its pages be pinned.
     #[error(
-        "a ring is on a file system that cannot be pinned ({0}): keep the domain on tmpfs, such as /dev/shm"
+        "a ring is on a file system that cannot be pinned ({0}): keep the domain on tmpfs, such as /dev/shm; before Linux 6.2, a sender also needs permission to write it"
     )]
     Unpinnable(String),
     /// A call to the library failed.

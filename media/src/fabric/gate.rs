@@ -5,17 +5,18 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::FabricError;
 use super::endpoint::Endpoint;
+use super::neighbours::Neighbour;
 use super::outbound::Purpose;
 
 /// It is never locked while a receiver is called, as that may close it.
 #[derive(Default)]
 pub struct Gate {
-    endpoint: Mutex<Option<Endpoint<Purpose>>>,
+    endpoint: Mutex<Option<Neighbour<Purpose>>>,
     open: AtomicBool,
 }
 
 impl Gate {
-    pub fn open(&self, endpoint: Endpoint<Purpose>) {
+    pub fn open(&self, endpoint: Neighbour<Purpose>) {
         *self.lock() = Some(endpoint);
         self.open.store(true, Ordering::Relaxed);
     }
@@ -37,7 +38,7 @@ impl Gate {
         work(self.lock().as_mut().ok_or(FabricError::Revoked)?)
     }
 
-    fn lock(&self) -> MutexGuard<'_, Option<Endpoint<Purpose>>> {
+    fn lock(&self) -> MutexGuard<'_, Option<Neighbour<Purpose>>> {
         self.endpoint.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

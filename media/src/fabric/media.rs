@@ -120,13 +120,13 @@ impl Fabric {
         self.polls = self.polls.wrapping_add(1);
         let mut busy = false;
         if let Stage::Up(connection) = &mut self.stage {
-            busy = connection.poll(now, &self.resources.gate, receiver, &mut self.counters)?
-                || connection.is_spinning(now);
+            connection.poll(now, &self.resources.gate, receiver, &mut self.counters)?;
+            busy = !connection.drained || connection.is_spinning(now);
             if self.rings.has_leaving() {
                 connection.retire(&self.resources.gate, &mut self.rings)?;
             }
         }
-        if !busy || self.polls.is_multiple_of(SIDE_TURN) {
+        if !busy || !self.side.as_ref().is_some_and(is_up) || self.polls.is_multiple_of(SIDE_TURN) {
             if let Some((side, _)) =
                 self.listener.as_ref().map(Listener::accept).transpose()?.flatten()
             {
@@ -140,6 +140,7 @@ impl Fabric {
     }
 
     fn read_side(&mut self, now: Instant) -> Result<(), FabricError> {
+        let was_up = self.side.as_ref().is_some_and(is_up);
         let resting = matches!(self.stage, Stage::Apart(until) if now < until);
         let Some(side) = self.side.as_mut().filter(|_| !resting) else { return Ok(()) };
         let mut heard = std::mem::take(&mut self.heard);
@@ -162,14 +163,13 @@ impl Fabric {
         self.heard = heard;
         outcome?;
         self.meet(now)?;
-        match (
-            self.side.as_ref().filter(|side| !matches!(side.link(), Link::Up { .. })),
-            &self.stage,
-        ) {
+        match (self.side.as_ref().filter(|side| !is_up(side)), &self.stage) {
             (Some(side), Stage::Apart(_)) => {
                 self.fault = side.fault().map(loss).or(self.fault.take())
             }
             (Some(_), Stage::Meeting(..)) if self.dialled => return Err(FabricError::Garbage),
+            // What the peer sent before it went is still to be read.
+            (Some(_), Stage::Up(connection)) if was_up || !connection.drained => {}
             (Some(side), Stage::Meeting(..) | Stage::Up(_)) => {
                 let fault = side.fault().map_or(FabricError::Closed, loss);
                 self.reset(now);
@@ -253,6 +253,10 @@ impl Fabric {
         self.reset(now);
         self.stage = Stage::Apart(if self.dialled { now + REST } else { now });
     }
+}
+
+fn is_up(side: &Stream) -> bool {
+    matches!(side.link(), Link::Up { .. })
 }
 
 /// Why the side channel is not up.
@@ -339,7 +343,11 @@ impl Media for Fabric {
             Stage::Apart(until) => side.max(*until),
             Stage::Meeting(..) => self.polled_at + SETUP_POLL,
             Stage::Refusing(deadline) => *deadline,
-            Stage::Up(connection) if self.resources.gate.is_open() => connection.poll_at.min(side),
+            Stage::Up(connection)
+                if self.resources.gate.is_open() && self.side.as_ref().is_some_and(is_up) =>
+            {
+                connection.poll_at.min(side)
+            }
             Stage::Up(_) => Instant(0),
         }
     }

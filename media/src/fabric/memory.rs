@@ -81,7 +81,15 @@ impl Memory {
             let access =
                 if ring.is_writable() { sys::REMOTE_WRITE } else { sys::SEND | sys::WRITE };
             more -= ring.span().len() as u64;
-            outcome = outcome.and(self.add(ring.span(), access, Box::new(ring.clone()), more));
+            let mut add = || self.add(ring.span(), access, Box::new(ring.clone()), more);
+            let added = add().or_else(|error| match error {
+                // Linux before 6.2 pins only pages that could be written.
+                FabricError::Unpinnable(_) if !ring.is_writable() => {
+                    ring.while_writable(add).unwrap_or(Err(error))
+                }
+                _ => Err(error),
+            });
+            outcome = outcome.and(added);
         }
         outcome
     }

@@ -15,6 +15,7 @@ mod info;
 mod library;
 mod media;
 mod memory;
+mod neighbours;
 pub mod one_sided;
 mod operations;
 mod outbound;
@@ -47,6 +48,8 @@ pub struct Config {
     pub remote_write: bool,
     /// The most bytes in one remote write, besides the provider's own limit.
     pub max_write: usize,
+    /// Whether a frame counts as sent only once the peer has it, so that a program can end then.
+    pub confirm: bool,
     /// The largest block of TX memory, and so the largest payload that can be copied there.
     pub largest_copy: usize,
 }
@@ -60,6 +63,7 @@ impl Config {
         frame: 100_000,
         remote_write: true,
         max_write: usize::MAX,
+        confirm: false,
         largest_copy: 260 << 10,
     };
 
@@ -71,6 +75,7 @@ impl Config {
         frame: 8192,
         remote_write: false,
         max_write: 0,
+        confirm: true,
         largest_copy: 2 << 20,
     };
 

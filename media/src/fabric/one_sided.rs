@@ -13,6 +13,7 @@ use twinlane_memory::{Gather, LiveView, Pool, SizeClass};
 use super::endpoint::{Depths, Endpoint, Event};
 use super::info::Info;
 use super::memory::addresses;
+use super::neighbours::Neighbour;
 use super::operations::{Completion, Destination, Parts};
 use super::{FabricError, Provider, Query, Remote};
 use crate::Instant;
@@ -22,14 +23,14 @@ use crate::Instant;
 const SPIN: Duration = Duration::from_micros(200);
 
 /// What both ends are made of.
-struct Port<T> {
-    endpoint: Endpoint<T>,
+struct Port<T: Send + 'static> {
+    endpoint: Neighbour<T>,
     set: Arc<OwnedFd>,
     done: VecDeque<Completion<T>>,
     active_at: Instant,
 }
 
-impl<T> Port<T> {
+impl<T: Send> Port<T> {
     fn open(info: Info, depth: usize) -> Result<Self, FabricError> {
         let (rules, set) = (info.rules(), Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?));
         if !rules.remote_write {
@@ -39,8 +40,10 @@ impl<T> Port<T> {
             )));
         }
         let depths = Depths { tx: depth.min(rules.tx_depth), rx: depth.min(rules.rx_depth) };
-        let (endpoint, done) =
-            (Endpoint::open(info, depths, &set)?, VecDeque::with_capacity(3 * depth));
+        let (endpoint, done) = (
+            Neighbour::new(Endpoint::open(info, depths, &set)?),
+            VecDeque::with_capacity(3 * depth),
+        );
         Ok(Self { endpoint, set, done, active_at: Instant(0) })
     }
 
@@ -106,7 +109,9 @@ impl Window {
             .collect::<Option<_>>();
         let regions =
             regions.ok_or_else(|| FabricError::Unsuitable("a region is not writable".into()))?;
-        Ok(Self { name: port.endpoint.listen()?, port, scraps, regions })
+        let name = port.endpoint.listen()?;
+        port.endpoint.announce(&name);
+        Ok(Self { name, port, scraps, regions })
     }
 
     /// libfabric's number for the format of the name, and the name by which a peer reaches it.
@@ -160,13 +165,13 @@ impl Window {
 }
 
 /// Writes to one peer's [`Window`]. Each write carries a `T`. After an error it is of no more use.
-pub struct Writer<T> {
+pub struct Writer<T: Send + 'static> {
     port: Port<Option<T>>,
     connected: bool,
     waiting: VecDeque<(Parts, Destination, Option<T>)>,
 }
 
-impl<T> Writer<T> {
+impl<T: Send> Writer<T> {
     /// Starts to connect to the peer called `name`. It can write from `pool` and from `rings`.
     pub fn connect(
         provider: Provider,
@@ -180,6 +185,7 @@ impl<T> Writer<T> {
         let mut port = Port::open(info.ok_or_else(|| local.failure(&[provider]))?, 32)?;
         port.endpoint.memory.add_pool(pool)?;
         port.endpoint.memory.add_rings(rings.iter())?;
+        port.endpoint.approach(name);
         port.endpoint.connect(name, &[], None)?;
         Ok(Self { port, connected: !provider.is_connected(), waiting: VecDeque::with_capacity(64) })
     }

@@ -35,16 +35,16 @@ impl Parts {
     }
 }
 
-/// Where parts go.
+/// Where parts go. What is `confirmed` completes only once it is there.
 #[derive(Clone, Copy, Debug)]
 pub enum Destination {
     /// To the peer's next receive.
-    Message,
+    Message { confirmed: bool },
     Write {
         to: Remote,
         /// What the peer is told once the bytes are there.
         immediate: Option<u32>,
-        /// Whether the write completes only then.
+
         confirmed: bool,
     },
 }
@@ -85,14 +85,18 @@ impl<T> Operations<T> {
         }
     }
 
-    /// Drops everything, once the endpoint is closed.
-    pub fn clear(&mut self) {
-        // On shm the peer can still read what was sent. It finds the envelope's end blank.
+    /// Spoils the messages that have not completed. On shm the peer reads them from here whenever it
+    /// likes, and must not take what the memory holds by then.
+    pub fn blank(&mut self) {
         for operation in self.slots.iter_mut().flatten() {
             if let Operation::Transmit(Parts { envelope: Some(envelope), .. }, _) = operation {
                 envelope.fill(0);
             }
         }
+    }
+
+    /// Drops everything, once the endpoint is closed.
+    pub fn clear(&mut self) {
         self.slots.fill_with(|| None);
         self.receives.clear();
         self.free.clear();
@@ -158,13 +162,15 @@ impl<T> Endpoint<T> {
         let (iov, desc, iov_count, addr) =
             (spans.as_ptr(), descriptors.as_ptr(), spans.len(), self.peer);
         let context = self.operations.contexts[slot].get().cast();
+        let completion =
+            |confirmed| sys::COMPLETION | if confirmed { sys::DELIVERY_COMPLETE } else { 0 };
         // SAFETY: spans are laid out as `iovec`. Their bytes and the context stay where they are
         // until the operation completes or the endpoint closes.
         let result = unsafe {
             match *destination {
-                Destination::Message => {
+                Destination::Message { confirmed } => {
                     let message = sys::Msg { iov, desc, iov_count, addr, context, data: 0 };
-                    ((*active.tables().msg).sendmsg)(active.fid(), &message, sys::COMPLETION)
+                    ((*active.tables().msg).sendmsg)(active.fid(), &message, completion(confirmed))
                 }
                 Destination::Write { to, immediate, confirmed } => {
                     let len = spans.iter().map(|span| span.len()).sum();
@@ -183,13 +189,9 @@ impl<T> Endpoint<T> {
                         data,
                     };
                     // With neither flag, shm would write to the peer from here, past every key.
-                    let flags = immediate.map_or(sys::DELIVERY_COMPLETE, |_| sys::REMOTE_CQ_DATA)
-                        | if confirmed { sys::DELIVERY_COMPLETE } else { 0 };
-                    ((*active.tables().rma).writemsg)(
-                        active.fid(),
-                        &message,
-                        sys::COMPLETION | flags,
-                    )
+                    let flags = immediate
+                        .map_or(completion(true), |_| completion(confirmed) | sys::REMOTE_CQ_DATA);
+                    ((*active.tables().rma).writemsg)(active.fid(), &message, flags)
                 }
             }
         };

@@ -36,6 +36,7 @@ pub struct Outbound {
     envelopes: Pool,
     peer: Terms,
     gather: usize,
+    pub confirm: bool,
     /// The messages that the peer has receives for.
     credits: usize,
     /// The receives that were posted again since the peer was last told, and how many are worth a message.
@@ -58,6 +59,7 @@ impl Outbound {
             limits,
             envelopes,
             gather,
+            confirm: false,
             credits: peer.depth as usize,
             peer,
             owed: 0,
@@ -213,7 +215,11 @@ impl Outbound {
         }
         self.credits -= 1;
         parts.envelope = Some(envelope.seal(std::mem::take(&mut self.owed), self.peer.token));
-        Some((parts, Destination::Message, Purpose::Message { frames, bytes }))
+        Some((
+            parts,
+            Destination::Message { confirmed: self.confirm },
+            Purpose::Message { frames, bytes },
+        ))
     }
 
     /// Carries the next item that can be sent.

@@ -13,6 +13,7 @@ use super::inbound::{GRANTS, Inbound, STAGING};
 use super::info::{Info, Query, socket_address};
 use super::library::version_text;
 use super::memory::blame_limit;
+use super::neighbours::Neighbour;
 use super::outbound::{ENVELOPE, Outbound, Purpose};
 use super::wire::{self, Side, Terms};
 use super::{Config, FabricError, Provider, random};
@@ -43,7 +44,8 @@ impl Resources {
         let tx = [
             (64, 1024),
             (4096 + 128, 256),
-            (32 << 10, 32),
+            (16 << 10, 2 * config.depth + 16),
+            (32 << 10, 16),
             (260 << 10, 8),
             (config.largest_copy, 2),
         ];
@@ -68,7 +70,7 @@ impl Resources {
     }
 
     /// Opens an endpoint with its memory registered.
-    fn open(&self, info: Info) -> Result<(Endpoint<Purpose>, Terms), FabricError> {
+    fn open(&self, info: Info) -> Result<(Neighbour<Purpose>, Terms), FabricError> {
         let (rules, provider, message_size) =
             (info.rules(), info.provider, self.config.frame + wire::OVERHEAD);
         // Each granted write may use up a receive too.
@@ -106,7 +108,7 @@ impl Resources {
         let endpoint = open().map_err(|error| {
             if rules.local_registration { blame_limit(error, bytes as u64) } else { error }
         })?;
-        Ok((endpoint, terms))
+        Ok((Neighbour::new(endpoint), terms))
     }
 
     fn post_receives(&self, endpoint: &mut Endpoint<Purpose>) -> Result<(), FabricError> {
@@ -166,6 +168,7 @@ impl Setup {
                 let (mut endpoint, own) =
                     self.open(resources, |provider| providers & 1 << provider as u8 != 0)?;
                 let name = endpoint.listen()?;
+                endpoint.announce(&name);
                 self.state(endpoint, Terms { name, ..own }, resources)
             }
             (Side::Hello { version, .. }, false, None, _) => Err(FabricError::Unsuitable(format!(
@@ -184,6 +187,7 @@ impl Setup {
                         "the peer's endpoint is on another address than the leg".into(),
                     ));
                 }
+                endpoint.approach(&peer.name);
                 endpoint.connect(&peer.name, &peer.token.to_le_bytes(), self.ends.via)?;
                 let name =
                     if own.provider.is_connected() { Vec::new() } else { endpoint.name()? };
@@ -206,7 +210,10 @@ impl Setup {
     pub fn poll(&mut self, resources: &Resources) -> Result<Option<Connection>, FabricError> {
         let Some(own) = &self.own else { return Ok(None) };
         resources.gate.with(|endpoint| {
-            while let Some(event) = endpoint.event(&own.token.to_le_bytes())? {
+            // What follows the connection, such as its end, waits until its messages have been read.
+            while !self.connected
+                && let Some(event) = endpoint.event(&own.token.to_le_bytes())?
+            {
                 match event {
                     Event::Accepted => resources.post_receives(endpoint)?,
                     Event::Connected => self.connected = true,
@@ -220,13 +227,15 @@ impl Setup {
                 placement: resources.limits.placement.filter(|_| max_write > 0),
                 ..resources.limits
             };
-            let outbound = Outbound::new(
+            let mut outbound = Outbound::new(
                 limits,
                 resources.envelopes.clone(),
                 endpoint.rules.gather,
                 own,
                 peer,
             );
+            // On shm it is so anyway, and to ask for it crashes libfabric 2.6.
+            outbound.confirm = resources.config.confirm && own.provider != Provider::Shm;
             let inbound = Inbound::new(resources.staging.clone(), max_write);
             Ok(Some(Connection::new(
                 outbound,
@@ -240,7 +249,7 @@ impl Setup {
 
     fn state(
         &mut self,
-        mut endpoint: Endpoint<Purpose>,
+        mut endpoint: Neighbour<Purpose>,
         own: Terms,
         resources: &Resources,
     ) -> Result<Option<Side>, FabricError> {
@@ -254,7 +263,7 @@ impl Setup {
         &self,
         resources: &Resources,
         peer_has: impl Fn(Provider) -> bool,
-    ) -> Result<(Endpoint<Purpose>, Terms), FabricError> {
+    ) -> Result<(Neighbour<Purpose>, Terms), FabricError> {
         resources.open(self.find(&resources.config, peer_has)?.swap_remove(0))
     }
 

@@ -117,6 +117,8 @@ impl Target {
     pub(super) fn close_links(&mut self, now: Instant) {
         for place in (0..self.links.len()).rev() {
             let link = &mut self.links[place];
+            // It may have gone down while it was sending.
+            link.connection.follow_link(now);
             let left = link.peer.take_if(|_| !link.connection.joined);
             if let Some(peer) = left
                 && let Some(session) = self.sessions.get_mut(&peer)
