@@ -224,6 +224,14 @@ impl FlowWriter {
         }
         let invalid = slot.load::<u32>(format::GRAIN_FLAGS) & format::INVALID != 0;
         slot.store(format::GRAIN_VALID, slices);
+        // The slots of a gap are marked invalid, but the peer may have refilled some already.
+        if self.head().is_some_and(|head| index.saturating_sub(head) > 1) {
+            for later in index + 1..index + u64::from(self.info().length) {
+                if self.files.slot(later).load::<u64>(format::GRAIN_INDEX) == later {
+                    self.open[self.files.slot_number(later)] = Some(later);
+                }
+            }
+        }
         self.open[number] = Some(index);
         self.publish_grain(index, invalid || slices == shape.slices);
         Some((index, invalid))
