@@ -12,7 +12,7 @@ use twinlane_memory::{Buffer, Pool};
 use super::{ENTRY_HEADER, Error, Region, TargetInfo};
 use crate::lizard::flow::{Position, SMALL_PAYLOAD};
 use crate::replicate::Tally;
-use crate::ring::format::{GRAIN_FIELDS, GRAIN_PAYLOAD, INVALID, encode_grain_state};
+use crate::ring::format::{GRAIN_FIELDS, GRAIN_PAYLOAD, GRAIN_VALID, INVALID, encode_grain_state};
 use crate::ring::{AccessError, Essence, FlowReader, Grain, GrainShape, SampleShape};
 
 /// The most transfers on their way. MXL's target has room for 8 that it has not seen.
@@ -38,6 +38,8 @@ pub struct Connection {
     pub writer: Writer<Step>,
     /// What is sent next, once that is known.
     cursor: Option<Position>,
+    /// The source has lapped the cursor, which has yet to get well clear of it.
+    lapped: bool,
     unconfirmed: VecDeque<Unconfirmed>,
     /// Transfers that were begun, that were confirmed, and that the target has.
     begun: u64,
@@ -48,7 +50,15 @@ pub struct Connection {
 impl Connection {
     pub fn new(writer: Writer<Step>) -> Self {
         let unconfirmed = VecDeque::with_capacity(WINDOW);
-        Self { writer, cursor: None, unconfirmed, begun: 0, confirmed: 0, finished: 0 }
+        Self {
+            writer,
+            cursor: None,
+            lapped: false,
+            unconfirmed,
+            begun: 0,
+            confirmed: 0,
+            finished: 0,
+        }
     }
 
     pub fn in_flight(&self) -> usize {
@@ -73,7 +83,7 @@ impl Sending<'_> {
         loop {
             while self.connection.writer.is_connected()
                 && self.connection.in_flight() < window
-                && self.begin()?
+                && self.begin(tally)?
             {
                 self.connection.begun += 1;
             }
@@ -93,7 +103,7 @@ impl Sending<'_> {
     }
 
     /// Begins the next transfer, if there is one.
-    fn begin(&mut self) -> Result<bool, Error> {
+    fn begin(&mut self, tally: &mut Tally) -> Result<bool, Error> {
         let Some(head) = self.reader.head() else { return Ok(false) };
         // A writer that goes back in time starts the flow anew.
         let cursor = self
@@ -102,10 +112,24 @@ impl Sending<'_> {
             .filter(|cursor| cursor.index <= head.saturating_add(self.is_discrete().into()));
         let cursor = cursor.unwrap_or_else(|| Position::at(self.reader.start().unwrap_or(head)));
         let next = match self.reader.info().essence {
-            Essence::Grains(shape) => self.begin_grain(shape, cursor, head)?,
-            Essence::Samples(shape) => self.begin_samples(shape, cursor.index, head)?,
+            Essence::Grains(shape) => {
+                // MXL's target leaves old grains valid in the slots that are skipped, so each gets a word.
+                let slots = self.target.regions.len().max(self.reader.info().length as usize);
+                let next = cursor.max(Position::at(head.saturating_sub(slots as u64)));
+                // After a jump, a commit on its way could be taken for that of its slot's next grain.
+                if Some(next) != self.connection.cursor && self.connection.in_flight() > 0 {
+                    return Ok(false);
+                }
+                tally.lost += next.index - cursor.index;
+                self.connection.cursor = Some(next);
+                self.begin_grain(shape, next, head)?
+            }
+            Essence::Samples(shape) => {
+                self.connection.cursor = Some(cursor);
+                self.begin_samples(shape, cursor.index, head)?
+            }
         };
-        self.connection.cursor = next.or(Some(cursor));
+        self.connection.cursor = next.or(self.connection.cursor);
         Ok(next.is_some())
     }
 
@@ -115,15 +139,15 @@ impl Sending<'_> {
         cursor: Position,
         head: u64,
     ) -> Result<Option<Position>, Error> {
-        // MXL's target leaves old grains valid in the slots that are skipped, so each gets a word.
-        let cursor = cursor.max(Position::at(head.saturating_sub(
-            self.target.regions.len().max(self.reader.info().length as usize) as u64,
-        )));
         let (index, grain) = (cursor.index, self.reader.peek_grain(cursor.index));
+        // On a slow link the oldest grain is overwritten on its way, and so would each after it be.
+        let old = head.saturating_sub(index) > u64::from(self.reader.info().length / 2);
+        self.connection.lapped =
+            matches!(grain, Err(AccessError::TooLate)) || self.connection.lapped && old;
         let slices = match grain {
+            _ if self.connection.lapped => 0,
             Ok(grain) if grain.is_invalid() || !grain.is_whole() && index < head => 0,
             Ok(grain) if grain.valid_slices() > cursor.slice => grain.valid_slices(),
-            Err(AccessError::TooLate) => 0,
             _ => return Ok(None),
         };
         let grain = grain.ok().filter(|_| slices > 0);
@@ -131,7 +155,7 @@ impl Sending<'_> {
             let mut file = self.buffer(GRAIN_PAYLOAD + shape.size())?;
             file.fill(0);
             let copied = grain.filter(|grain| grain.copy_to(0, &mut file[GRAIN_PAYLOAD..]).is_ok());
-            self.commit_grain(shape, index, slices, copied, file);
+            self.commit_grain(shape, cursor, slices, copied, file);
         } else {
             self.write_slices(shape, cursor, slices, grain)?;
         }
@@ -152,7 +176,7 @@ impl Sending<'_> {
     ) -> Result<(), Error> {
         let (region, step, mut writes) = (self.region(index), Step::Part(self.connection.begun), 0);
         // The slot's old grain must end before the first new byte shows.
-        if slice == 0 {
+        if slice == 0 && slices > 0 {
             let mut header = self.buffer(GRAIN_FIELDS)?;
             header.copy_from_slice(&encode_grain_state(shape, index, 0, 0));
             self.connection.writer.write(header.into(), region.at(0), None, step);
@@ -187,27 +211,36 @@ impl Sending<'_> {
                 .peek_grain(index)
                 .ok()
                 .filter(|grain| slices > 0 && grain.valid_slices() >= slices);
-            self.commit_grain(shape, index, slices, intact, self.buffer(GRAIN_FIELDS)?);
+            let header = self.buffer(if intact.is_some() { GRAIN_VALID } else { GRAIN_FIELDS })?;
+            self.commit_grain(shape, Position::at(index), slices, intact, header);
             self.connection.confirmed += 1;
         }
         Ok(())
     }
 
     /// Writes `file` from the start of the slot, as `slices` of the grain if that is `intact`.
+    ///
+    /// The header lands ahead of the payload, so it counts only the slices that were there before.
+    /// The target stores the new count.
     fn commit_grain(
         &mut self,
         shape: GrainShape,
-        index: u64,
+        Position { index, slice }: Position,
         slices: u16,
         intact: Option<Grain<'_>>,
         mut file: Buffer,
     ) {
+        // A grain is counted once, with its last transfer.
+        let failed = intact.is_none() && slices % shape.slices == 0;
         let (flags, slices) =
             intact.map_or((INVALID, 0), |grain| (grain.flags() & !INVALID, slices));
-        file[..GRAIN_FIELDS].copy_from_slice(&encode_grain_state(shape, index, flags, slices));
-        let lost = intact.is_none() && self.reader.peek_grain(index).is_err();
-        let (delivered, invalid) =
-            ((slices == shape.slices).into(), (intact.is_none() && !lost).into());
+        let (header, len) = (
+            encode_grain_state(shape, index, flags, slice.min(slices)),
+            file.len().min(GRAIN_FIELDS),
+        );
+        file[..len].copy_from_slice(&header[..len]);
+        let lost = failed && !self.reader.peek_grain(index).is_ok_and(|grain| !grain.is_whole());
+        let (delivered, invalid) = ((slices == shape.slices).into(), (failed && !lost).into());
         let immediate = (index % self.target.regions.len() as u64) as u32 | u32::from(slices) << 16;
         let (to, step) = (
             self.region(index).at(0),
