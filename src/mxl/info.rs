@@ -22,6 +22,9 @@ pub enum InfoError {
     /// It is not JSON at all.
     #[error("the target info is neither JSON nor base64: {0}")]
     Base64(#[from] base64::DecodeError),
+    /// There is nothing in it.
+    #[error("the target info is empty")]
+    Empty,
     /// It is too long to be one.
     #[error("the target info is longer than {MAX_SIZE} bytes")]
     TooLong,
@@ -109,7 +112,8 @@ impl FromStr for TargetInfo {
     fn from_str(text: &str) -> Result<Self, InfoError> {
         Ok(match text.trim_start_matches('\u{feff}').trim() {
             text if text.len() > MAX_SIZE => return Err(InfoError::TooLong),
-            json if json.starts_with('{') || json.is_empty() => serde_json::from_str(json)?,
+            "" => return Err(InfoError::Empty),
+            json if json.starts_with('{') => serde_json::from_str(json)?,
             base64 => serde_json::from_slice(
                 &STANDARD.decode(base64.split_whitespace().collect::<String>())?,
             )?,
@@ -130,7 +134,8 @@ fn to_text<S: Serializer>(value: &impl Display, serializer: S) -> Result<S::Ok, 
 fn from_text<'a, T: FromStr<Err: Display>, D: Deserializer<'a>>(
     deserializer: D,
 ) -> Result<T, D::Error> {
-    String::deserialize(deserializer)?.parse().map_err(D::Error::custom)
+    let text = String::deserialize(deserializer)?;
+    text.parse().map_err(|error| D::Error::custom(format_args!("{text:?}: {error}")))
 }
 
 fn to_base64<S: Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Error> {
@@ -138,5 +143,7 @@ fn to_base64<S: Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Err
 }
 
 fn from_base64<'a, D: Deserializer<'a>>(deserializer: D) -> Result<Vec<u8>, D::Error> {
-    STANDARD.decode(String::deserialize(deserializer)?).map_err(D::Error::custom)
+    STANDARD
+        .decode(String::deserialize(deserializer)?)
+        .map_err(|error| D::Error::custom(format_args!("fabricAddress is not base64: {error}")))
 }
