@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use twinlane::mxl::{Binding, Error, Event, Initiator, Provider, Target, TargetInfo};
@@ -12,6 +13,9 @@ use twinlane::ring::{
 
 use crate::output::log;
 use crate::process::{self, Lifetime};
+
+/// How often an initiator reads its target's file again.
+const REREAD: Duration = Duration::from_millis(500);
 
 #[derive(clap::Args)]
 pub struct Mxl {
@@ -36,7 +40,8 @@ pub struct Mxl {
     /// A port of this host, or for shm, a name of its own for each end
     #[arg(short, long)]
     service: Option<String>,
-    /// To receive, a file to write the target's JSON to; to send, that JSON, its base64, or @FILE
+    /// To receive, a file to write the target's JSON to; to send, that JSON, its base64, or @FILE,
+    /// which is read again in case the target restarts
     #[arg(short, long, value_name = "INFO", required_if_eq("initiator", "true"))]
     target_info: Option<String>,
     /// Allow addresses off loopback, with no authentication or encryption
@@ -104,11 +109,12 @@ impl Mxl {
         let flow =
             Uuid::try_parse(self.flow.trim()).context("to send, --flow must be a flow's ID")?;
         let text = self.target_info.as_deref().unwrap_or_default();
-        let target: TargetInfo = match text.strip_prefix('@') {
+        let file = text.strip_prefix('@');
+        let mut target: TargetInfo = match file {
             Some(path) => TargetInfo::read(path).with_context(|| path.to_owned())?,
             None => text.parse()?,
         };
-        let mut tally = Tally::default();
+        let (mut tally, mut read_at) = (Tally::default(), Instant::now());
         while !self.lifetime.is_over() {
             let mut initiator = match domain.reader(flow) {
                 Err(error @ FlowError::NotFound(_)) => {
@@ -120,6 +126,19 @@ impl Mxl {
             };
             journal.note("connecting");
             while !self.lifetime.is_over() {
+                // A restarted target has new keys. A pipe would block if it were read again.
+                if let Some(path) = file.filter(|_| read_at.elapsed() >= REREAD) {
+                    read_at = Instant::now();
+                    let is_file = std::fs::metadata(path).is_ok_and(|file| file.is_file());
+                    if is_file
+                        && let Ok(new) = TargetInfo::read(path)
+                        && new != target
+                    {
+                        journal.note("the target info has changed");
+                        target = new;
+                        break;
+                    }
+                }
                 match initiator.progress(Lifetime::PATIENCE) {
                     Ok(()) if initiator.is_connected() => journal.note("connected"),
                     Ok(()) => {}
