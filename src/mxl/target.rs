@@ -6,6 +6,7 @@ use twinlane_media::fabric::one_sided::{Arrival, Window};
 use twinlane_memory::LiveView;
 
 use super::{Binding, BounceBuffer, ENTRY_HEADER, Error, Region, TargetInfo};
+use crate::ring::format::GRAIN_INDEX;
 use crate::ring::{Essence, FlowWriter};
 
 /// How many writes can wait to be seen.
@@ -43,8 +44,9 @@ pub struct Target {
     window: Window,
     writer: FlowWriter,
     info: TargetInfo,
-    /// For audio: the entries of the bounce buffer, and room for a copy of one.
-    entries: Vec<LiveView>,
+    /// The slots of the ring, or the entries of the bounce buffer.
+    exposed: Vec<LiveView>,
+    /// For audio: room for a copy of an entry.
     entry: Vec<u8>,
 }
 
@@ -64,7 +66,7 @@ impl Target {
             );
             bounce_buffer_info = Some(BounceBuffer { entry_count, entry_size });
         }
-        let exposed = if entries.is_empty() { writer.slots().collect() } else { entries.clone() };
+        let exposed = if entries.is_empty() { writer.slots().collect() } else { entries };
         let address = device.address.map(|address| address.to_string());
         let window =
             Window::open(device.provider, &binding.query(address.as_deref()), &exposed, DEPTH)?;
@@ -82,7 +84,7 @@ impl Target {
             regions: window.regions().iter().zip(&exposed).map(region).collect(),
         };
         let entry = vec![0; bounce_buffer_info.map_or(0, |buffer| buffer.entry_size)];
-        Ok(Self { window, writer, info, entries, entry })
+        Ok(Self { window, writer, info, exposed, entry })
     }
 
     /// What an initiator needs.
@@ -96,12 +98,28 @@ impl Target {
         loop {
             match self.window.poll() {
                 Some(Arrival::Connected) => return Ok(Some(Event::Connected)),
+                Some(Arrival::Written(immediate)) if self.is_overtaken(immediate) => {}
                 Some(Arrival::Written(immediate)) => return self.commit(immediate).map(Some),
                 Some(Arrival::Lost(error)) => return Err(error.into()),
                 None if started.elapsed() >= timeout => return Ok(None),
                 None => self.window.wait(timeout.saturating_sub(started.elapsed())),
             }
         }
+    }
+
+    /// Whether a slot has been written again since this word of it. That names no grain, so a target
+    /// that has fallen behind would apply it to the newer one, which may be only half there.
+    fn is_overtaken(&self, immediate: u32) -> bool {
+        let index_in = |slot: u16| {
+            let (view, mut index) = (self.exposed.get(usize::from(slot))?, [0; 8]);
+            view.span().slice(GRAIN_INDEX..GRAIN_INDEX + 8).copy_to(&mut index);
+            Some(u64::from_ne_bytes(index))
+        };
+        let (slot, mut later) = (immediate as u16, self.window.unseen().map(|later| later as u16));
+        self.info.bounce_buffer_info.is_none()
+            && later.any(|later| {
+                later == slot || index_in(later).is_some_and(|index| Some(index) < index_in(slot))
+            })
     }
 
     fn commit(&mut self, immediate: u32) -> Result<Event, Error> {
@@ -113,7 +131,7 @@ impl Target {
             return Ok(Event::Grain { index, valid_slices, invalid });
         };
         let entry = self
-            .entries
+            .exposed
             .get(immediate as usize)
             .ok_or(Error::BadWrite("to an entry that does not exist"))?
             .span();

@@ -224,12 +224,12 @@ impl FlowWriter {
         }
         let invalid = slot.load::<u32>(format::GRAIN_FLAGS) & format::INVALID != 0;
         slot.store(format::GRAIN_VALID, slices);
-        // The slots of a gap are marked invalid, but the peer may have refilled some already.
-        if self.head().is_some_and(|head| index.saturating_sub(head) > 1) {
-            for later in index + 1..index + u64::from(self.info().length) {
-                if self.files.slot(later).load::<u64>(format::GRAIN_INDEX) == later {
-                    self.open[self.files.slot_number(later)] = Some(later);
-                }
+        // The slots from the head on are about to be closed, but the peer may have refilled some.
+        let length = u64::from(self.info().length);
+        let next_lap = self.head().unwrap_or(index).saturating_add(length);
+        for later in next_lap.max(index + 1)..index + length {
+            if self.files.slot(later).load::<u64>(format::GRAIN_INDEX) == later {
+                self.open[self.files.slot_number(later)] = Some(later);
             }
         }
         self.open[number] = Some(index);

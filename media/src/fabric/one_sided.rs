@@ -14,7 +14,7 @@ use super::endpoint::{Depths, Endpoint, Event};
 use super::info::Info;
 use super::memory::addresses;
 use super::neighbours::Neighbour;
-use super::operations::{Completion, Destination, Parts};
+use super::operations::{BATCH, Completion, Destination, Parts};
 use super::{FabricError, Provider, Query, Remote};
 use crate::Instant;
 
@@ -134,6 +134,14 @@ impl Window {
         })
     }
 
+    /// The immediate values of writes that had landed by the last poll, and are still to be given.
+    pub fn unseen(&self) -> impl Iterator<Item = u32> {
+        self.port.done.iter().filter_map(|completion| match completion {
+            Completion::Written(immediate) => Some(*immediate),
+            _ => None,
+        })
+    }
+
     /// Waits up to `timeout` for something to happen. It may return early.
     pub fn wait(&self, timeout: Duration) {
         self.port.wait(timeout);
@@ -146,6 +154,11 @@ impl Window {
                 && endpoint.can_receive()
                 && let Ok(scrap) = self.scraps.buffer(8)
                 && endpoint.receive(scrap)?
+            {}
+            // A device goes on writing while nobody polls.
+            while matches!(endpoint.info.provider, Provider::Verbs | Provider::Efa)
+                && self.port.done.len() + BATCH <= self.port.done.capacity()
+                && endpoint.reap(&mut self.port.done)?
             {}
             match self.port.next()? {
                 Some(Completion::Written(immediate)) => {
