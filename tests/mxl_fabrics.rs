@@ -377,10 +377,17 @@ impl Pair {
     fn drain(&mut self) -> Option<Event> {
         let mut last = None;
         while let Some(event) = self.target.read(Duration::ZERO).unwrap() {
-            if let Event::Grain { index, valid_slices, invalid: false } = event {
-                assert_eq!(verify_grain(&self.reader, index), valid_slices);
+            let (info, mut bytes) = (self.reader.info(), vec![0; self.reader.info().unit_size()]);
+            // On verbs the slot can be reused at any time, which a reader is told.
+            if let Event::Grain { index, .. } = event
+                && let Ok(grain) = self.reader.grain(index)
+                && grain.is_whole()
+                && grain.copy_to(0, &mut bytes).is_ok()
+            {
+                assert!(bytes == content(info, index..index + 1), "grain {index} is torn");
             }
-            last = Some(event);
+            // On verbs, word of the connection can come after its first write.
+            last = Some(event).filter(|event| *event != Event::Connected).or(last);
         }
         last
     }
@@ -400,6 +407,9 @@ impl Pair {
             };
             (last == wanted && !self.initiator.is_pending()).then_some(())
         });
+        if let Event::Grain { index, valid_slices, .. } = wanted {
+            assert_eq!(verify_grain(&self.reader, index), valid_slices);
+        }
     }
 
     #[track_caller]
