@@ -160,7 +160,7 @@ impl Sending<'_> {
             self.write_slices(shape, cursor, slices, grain)?;
         }
         self.reader.touch();
-        Ok(Some(if slices % shape.slices == 0 {
+        Ok(Some(if slices.is_multiple_of(shape.slices) {
             Position::at(index + 1)
         } else {
             Position { index, slice: slices }
@@ -231,7 +231,7 @@ impl Sending<'_> {
         mut file: Buffer,
     ) {
         // A grain is counted once, with its last transfer.
-        let failed = intact.is_none() && slices % shape.slices == 0;
+        let failed = intact.is_none() && slices.is_multiple_of(shape.slices);
         let (flags, slices) =
             intact.map_or((INVALID, 0), |grain| (grain.flags() & !INVALID, slices));
         let (header, len) = (
