@@ -15,6 +15,9 @@
 //! To mirror flows, start at `replicate`, and to send messages, at [`message`].
 #![cfg_attr(not(any(feature = "std", test)), no_std)]
 
+#[cfg(feature = "alloc")]
+extern crate alloc;
+
 pub use {twinlane_media as media, twinlane_memory as memory};
 
 pub mod codec;

@@ -85,7 +85,16 @@ fn no_write_touches_what_is_published_and_no_grain_is_torn() {
                 (random.u64(merge.position().index.min(head)..=head), random.u16(1..=2) * 2);
             let plane = SHAPE.planes(slices - 2..slices)[random.usize(..2)].clone();
             let (offset, checked) = (plane.start as u32, random.u8(..4) == 0);
-            let record = Slices { channel: 0, index, offset, slices, checked, flags: 0, stamp: 0 };
+            let record = Slices {
+                channel: 0,
+                index,
+                offset,
+                slices,
+                checked,
+                resent: false,
+                flags: 0,
+                stamp: 0,
+            };
             match random.u8(..20) {
                 0 => {
                     _ = merge.land(

@@ -39,7 +39,7 @@ type TestLeg = Leg<Sim, Tagged, 32>;
 
 /// Legs whose media take one item at a time, and their far ends.
 fn legs<const N: usize>(own_memory_only: [bool; N], quota: usize) -> ([TestLeg; N], [Sim; N]) {
-    let limits = Limits { frame: 1024, run: 1, placement: None };
+    let limits = Limits::of(1024, 1, None);
     let config = Config { limits, in_flight: 1, latency: Duration::ZERO, ..Config::default() };
     let cables =
         own_memory_only.map(|own_memory_only| Cable::new(Config { own_memory_only, ..config }));

@@ -109,7 +109,7 @@ pub fn node(
         let (frame, run) = [(1432, 45), (4 + 8, 32), (4 + 64, 32)][bus as usize];
         let nic = Nic {
             bus,
-            limits: Limits { frame, run, placement: None },
+            limits: Limits::of(frame, run, None),
             mailbox: [0; 1432],
             memory: Pool::in_pages(&classes).unwrap(),
             tape: tape.clone(),

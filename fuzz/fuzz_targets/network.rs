@@ -58,7 +58,7 @@ fn run(input: Input, [tx, rx, state]: &[Pool; 3]) {
             Protocol::Can => 4 + [8, 12, 16, 20, 24, 32, 48, 64][usize::from(mtu % 8)],
             Protocol::Udp => 28 + usize::from(mtu),
         };
-        let limits = Limits { frame, run: usize::from(run % 8) + 1, placement: None };
+        let limits = Limits::of(frame, usize::from(run % 8) + 1, None);
         let [outlet, wire] = [(); 2].map(|()| {
             let (tx, rx) = (tx.clone(), rx.clone());
             Wire { state: Default::default(), limits, tx, rx, own_memory_only: false }

@@ -218,7 +218,7 @@ fn what_is_not_taken_stays_with_the_caller<A: Media, B: Media>(bench: &mut Bench
 }
 
 fn items_over_the_limits_fail_alone<A: Media, B: Media>(bench: &mut Bench<A, B>) {
-    bench.send(bench.item(&pattern(0, bench.a.limits().frame + 1)));
+    bench.send(bench.item(&pattern(0, bench.a.limits().largest + 1)));
     bench.send(bench.item(b"nex\x01t"));
     bench.until("the next frame arrives", |bench| !bench.inbox.frames.is_empty());
     assert_eq!((&*bench.inbox.frames[0], bench.a.counters().failed), (&b"nex\x01t"[..], 1));

@@ -1,6 +1,6 @@
 //! What a media sends.
 
-use twinlane_memory::{Buffer, Gather, Span, copy_short};
+use twinlane_memory::{Buffer, Gather, OutOfMemory, Pool, Span, copy_short};
 
 use crate::Instant;
 
@@ -105,6 +105,25 @@ impl TxItem {
     pub fn placed(header: Buffer, payload: Gather) -> Self {
         let (placed, header_len) = (!payload.is_empty(), header.len());
         Self { placed, ..Self::new(header, header_len, payload) }
+    }
+
+    /// The same, with what `prefix` gives for each frame's length before that frame.
+    #[inline]
+    pub fn prefixed<const N: usize>(
+        self,
+        memory: &Pool,
+        mut prefix: impl FnMut(usize) -> [u8; N],
+    ) -> Result<Self, OutOfMemory> {
+        let (own, run) =
+            (self.framing_stride(), Run { header: self.run.header + N as u16, ..self.run });
+        let mut framing = memory.buffer(self.framing.len() + self.frames() * N)?;
+        let (frames, tail) = framing.split_at_mut(run.tail_start());
+        for (frame, bytes) in frames.chunks_exact_mut(N + own).enumerate() {
+            bytes[..N].copy_from_slice(&prefix(self.frame_size(frame)));
+            bytes[N..].copy_from_slice(&self.framing[frame * own..][..own]);
+        }
+        tail.copy_from_slice(&self.framing[self.tail_start()..]);
+        Ok(Self { framing, run, ..self })
     }
 
     /// The first frame's header.

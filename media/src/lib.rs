@@ -8,6 +8,7 @@
 //! | `tcp` | `tcp` | A TCP connection that sends mapped files with no copy |
 //! | `local` | `local` | A Unix socket that passes mapped files by descriptor |
 //! | `udp` | `udp` | One IPv4 interface, multicast or unicast, with segmentation and receive offload |
+//! | `channel` | `channel` | Connections and multicast groups on `udp`, numbered and paced |
 //! | `socketcan` | `socketcan` | A Classic CAN or CAN FD interface of Linux |
 //! | `fabric` | `fabric` | libfabric: registered memory and remote writes on efa, verbs, tcp and shm |
 //! | `sim` | `sim` | A cable in virtual time |
@@ -18,6 +19,8 @@
 #[cfg(feature = "alloc")]
 extern crate alloc;
 
+#[cfg(feature = "channel")]
+pub mod channel;
 #[cfg(feature = "conformance")]
 pub mod conformance;
 #[cfg(feature = "fabric")]
@@ -46,6 +49,6 @@ pub mod udp;
 pub use item::{Frames, Route, Run, TxItem};
 #[cfg(feature = "std")]
 pub use media::Revoker;
-pub use media::{Counters, Filter, FilterError, Limits, Link, Media};
+pub use media::{Counters, Filter, FilterError, Limits, Link, Media, Packets};
 pub use receive::{Body, InMemory, Landing, Receiver};
 pub use time::Instant;

@@ -11,6 +11,8 @@ use crate::{Frames, Instant, Receiver, TxItem};
 pub struct Limits {
     /// Bytes that arrive as one frame in RX memory.
     pub frame: usize,
+    /// Bytes in an item of one frame. Beyond `frame`, that takes several packets, and is lost with any.
+    pub largest: usize,
     /// Frames in one item.
     pub run: usize,
     /// Bytes in a placed payload, if the media can place any. A media may lower this as it runs,
@@ -19,10 +21,16 @@ pub struct Limits {
 }
 
 impl Limits {
+    /// Those of a media that sends each frame as one packet.
+    pub const fn of(frame: usize, run: usize, placement: Option<usize>) -> Self {
+        Self { frame, largest: frame, run, placement }
+    }
+
     /// Whether `item` is within the limits.
     pub fn allow(&self, item: &TxItem) -> bool {
         let placeable = || self.placement.is_some_and(|most| item.payload().len() <= most);
-        let fits = |frame| (1..=self.frame).contains(&item.frame_size(frame));
+        let most = if item.frames() == 1 { self.largest } else { self.frame };
+        let fits = |frame| (1..=most).contains(&item.frame_size(frame));
         item.frames() <= self.run
             && fits(0)
             && fits(item.frames() - 1)
@@ -97,6 +105,29 @@ impl Counters {
     }
 }
 
+/// What a media that numbers its packets knows of them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Packets {
+    /// Whether what it sends, or what it receives, goes to many.
+    pub group: bool,
+    /// Sent by this end.
+    pub sent: u64,
+    /// Those of them that the peer says are missing.
+    pub lost_at_peer: u64,
+    /// Arrived, each counted once.
+    pub received: u64,
+    /// Not arrived, though later ones have.
+    pub lost: u64,
+    /// Arrived after a later one.
+    pub reordered: u64,
+    /// Arrived once more, and dropped.
+    pub repeated: u64,
+    /// Dropped as foreign, stale or truncated.
+    pub stray: u64,
+    /// The least recent round trip, or zero.
+    pub round_trip: core::time::Duration,
+}
+
 /// Ends a media's epoch, even from within its poll. Once it returns, no write of the peer lands.
 #[cfg(feature = "std")]
 pub type Revoker = std::sync::Arc<dyn Fn() + Send + Sync>;
@@ -132,6 +163,11 @@ pub trait Media {
     #[cfg(feature = "std")]
     fn revoker(&self) -> Option<Revoker> {
         None
+    }
+
+    /// Says how many bytes a second there are to send on average, for a media that paces.
+    fn set_rate(&mut self, bytes_per_second: u64) {
+        let _ = bytes_per_second;
     }
 
     /// Whether it can carry frames.
@@ -183,6 +219,11 @@ pub trait Media {
     /// What it has done.
     fn counters(&self) -> Counters;
 
+    /// What has become of its packets, if it can lose any within an epoch and knows when it has.
+    fn packets(&self) -> Option<Packets> {
+        None
+    }
+
     /// A descriptor, the same for the media's life, that is readable while
     /// [`poll`](Self::poll) has work.
     #[cfg(feature = "std")]
@@ -225,6 +266,14 @@ macro_rules! forward_properties {
             $inner.revoker()
         }
 
+        fn set_rate(&mut $this, bytes_per_second: u64) {
+            $inner.set_rate(bytes_per_second)
+        }
+
+        fn packets(&$this) -> Option<$crate::Packets> {
+            $inner.packets()
+        }
+
         fn link(&$this) -> $crate::Link {
             $inner.link()
         }
@@ -240,38 +289,48 @@ macro_rules! forward_properties {
     };
 }
 
-#[cfg(feature = "fault")]
+/// All the methods of [`Media`], left to the media inside a wrapper.
+#[cfg(feature = "alloc")]
+macro_rules! forward_all {
+    ($this:ident => $inner:expr) => {
+        $crate::media::forward_properties!($this => $inner);
+
+        fn submit(&mut $this, now: $crate::Instant, items: &mut dyn Iterator<Item = $crate::TxItem>) {
+            $inner.submit(now, items);
+        }
+
+        fn injects(&$this) -> bool {
+            $inner.injects()
+        }
+
+        fn inject(&mut $this, frames: $crate::Frames<'_>) -> bool {
+            $inner.inject(frames)
+        }
+
+        fn poll(&mut $this, now: $crate::Instant, receiver: &mut dyn $crate::Receiver) {
+            $inner.poll(now, receiver);
+        }
+
+        fn poll_at(&$this) -> $crate::Instant {
+            $inner.poll_at()
+        }
+
+        fn reset(&mut $this, now: $crate::Instant) {
+            $inner.reset(now);
+        }
+
+        fn counters(&$this) -> $crate::Counters {
+            $inner.counters()
+        }
+    };
+}
+
+#[cfg(feature = "channel")]
+pub(crate) use forward_all;
+#[cfg(feature = "alloc")]
 pub(crate) use forward_properties;
 
 #[cfg(feature = "alloc")]
 impl<M: Media + ?Sized> Media for alloc::boxed::Box<M> {
-    forward_properties!(self => (**self));
-
-    fn submit(&mut self, now: Instant, items: &mut dyn Iterator<Item = TxItem>) {
-        (**self).submit(now, items);
-    }
-
-    fn injects(&self) -> bool {
-        (**self).injects()
-    }
-
-    fn inject(&mut self, frames: Frames<'_>) -> bool {
-        (**self).inject(frames)
-    }
-
-    fn poll(&mut self, now: Instant, receiver: &mut dyn Receiver) {
-        (**self).poll(now, receiver);
-    }
-
-    fn poll_at(&self) -> Instant {
-        (**self).poll_at()
-    }
-
-    fn reset(&mut self, now: Instant) {
-        (**self).reset(now);
-    }
-
-    fn counters(&self) -> Counters {
-        (**self).counters()
-    }
+    forward_all!(self => (**self));
 }

@@ -28,7 +28,7 @@ pub struct Config {
 impl Default for Config {
     fn default() -> Self {
         Self {
-            limits: Limits { frame: 65_000, run: 1, placement: Some(256 << 10) },
+            limits: Limits::of(65_000, 1, Some(256 << 10)),
             latency: Duration::from_micros(20),
             bits_per_second: 25_000_000_000,
             in_flight: 1 << 20,
@@ -136,7 +136,7 @@ pub struct Sim {
 
 impl Media for Sim {
     fn limits(&self) -> Limits {
-        Limits { run: 1, ..self.cable.config.limits }
+        Limits::of(self.cable.config.limits.frame, 1, self.cable.config.limits.placement)
     }
 
     fn tx_memory(&self) -> &Pool {

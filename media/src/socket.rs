@@ -34,3 +34,11 @@ pub fn set_option(socket: &Socket, level: c_int, name: c_int, value: c_int) -> i
     };
     outcome(result as isize).map(drop)
 }
+
+/// The source address alone does not choose the way out: the routing table would.
+#[cfg(any(feature = "tcp", feature = "channel"))]
+pub fn leave_by(socket: &Socket, address: std::net::IpAddr) -> io::Result<()> {
+    let interface =
+        if_addrs::get_if_addrs()?.into_iter().find(|interface| interface.ip() == address);
+    interface.map_or(Ok(()), |interface| socket.bind_device(Some(interface.name.as_bytes())))
+}

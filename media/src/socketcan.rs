@@ -87,11 +87,7 @@ impl SocketCan {
 
 impl Media for SocketCan {
     fn limits(&self) -> Limits {
-        Limits {
-            frame: ID_SIZE + if self.format == Format::Fd { 64 } else { 8 },
-            run: 1,
-            placement: None,
-        }
+        Limits::of(ID_SIZE + if self.format == Format::Fd { 64 } else { 8 }, 1, None)
     }
 
     fn tx_memory(&self) -> &Pool {

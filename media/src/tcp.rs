@@ -9,6 +9,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use socket2::Socket;
 
+pub(crate) use crate::socket::leave_by;
 use crate::stream::{Dialer, Flavour, Listener, Stream};
 
 const TCP: Flavour = Flavour { tune, same_host: false };
@@ -34,11 +35,4 @@ pub(crate) fn tune(socket: &Socket) -> io::Result<()> {
 fn leave_from(socket: &Socket, address: IpAddr) -> io::Result<()> {
     socket.bind(&SocketAddr::new(address, 0).into())?;
     leave_by(socket, address)
-}
-
-/// The source address alone does not choose the way out: the routing table would.
-pub(crate) fn leave_by(socket: &Socket, address: IpAddr) -> io::Result<()> {
-    let interface =
-        if_addrs::get_if_addrs()?.into_iter().find(|interface| interface.ip() == address);
-    interface.map_or(Ok(()), |interface| socket.bind_device(Some(interface.name.as_bytes())))
 }

@@ -62,7 +62,7 @@ fn local_conforms() {
 #[test]
 fn sim_conforms_as_a_stream_and_as_a_nic_with_registered_memory() {
     conformance::check(Profile::STREAM, || sim_pair(Config::default()));
-    let limits = Limits { frame: 1472, run: 1, placement: None };
+    let limits = Limits::of(1472, 1, None);
     conformance::check(Profile::STREAM, || {
         sim_pair(Config { limits, own_memory_only: true, ..Config::default() })
     });

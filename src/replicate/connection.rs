@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use twinlane_media::{Instant, Link, Media, Receiver};
+use twinlane_media::{Instant, Link, Media, Packets, Receiver};
 use twinlane_memory::Gather;
 
 use super::poller::{Poller, Turn};
-use super::{BoxedMedia, Error, LegStatus};
-use crate::lizard::flow::{DecodeError, FlowLizard, Hello, Record, VERSION};
-use crate::transport::{Delivery, Health, Leg, Payload, Priority, Transfer, fan_out};
+use super::{BoxedMedia, Error, LegStatus, PacketStatus};
+use crate::lizard::flow::{Beat, DecodeError, FlowLizard, Hello, Record, VERSION};
+use crate::transport::{Delivery, Health, Leg, Mode, Payload, Priority, Transfer, fan_out};
 
 pub const QUEUE: usize = 256;
 pub type FlowLeg = Leg<BoxedMedia, FlowLizard, QUEUE>;
@@ -17,6 +17,9 @@ pub type FlowLeg = Leg<BoxedMedia, FlowLizard, QUEUE>;
 const QUOTA: usize = 1 << 20;
 /// Every control record is repeated sooner than this if it still matters.
 const CONTROL_LIFETIME: Duration = Duration::from_secs(1);
+
+/// A group of up to this many members reports as often as one target, and a larger one no more in all.
+const SMALL_GROUP: u16 = 8;
 
 /// Why this end does not use a link that is up, or ended it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -39,6 +42,13 @@ pub struct Connection {
     /// Whether the greeting is done, so that records on it count.
     pub joined: bool,
     pub fault: Option<Fault>,
+    /// Whether its heartbeats are probes, and when one was last answered.
+    pub probing: bool,
+    pub answered_at: Instant,
+    /// Whether it sends to a group, which is up whoever listens, and how many members that has.
+    pub leading: bool,
+    pub members: u16,
+    owes_answer: bool,
     health: Health,
     link: Link,
     connects: u64,
@@ -57,6 +67,11 @@ impl Connection {
             place: (0, 0),
             joined: false,
             fault: None,
+            probing: false,
+            answered_at: Instant(0),
+            leading: false,
+            members: 0,
+            owes_answer: false,
             health,
             connects: 0,
             last_fault: None,
@@ -76,13 +91,35 @@ impl Connection {
             }
             (self.health, self.joined) = (Health::new(now), false);
         }
+        if self.leading && !self.joined && matches!(self.link, Link::Up { .. }) {
+            self.join(now);
+        }
+    }
+
+    pub fn is_group(&self) -> bool {
+        self.leg.media().packets().is_some_and(|packets| packets.group)
+    }
+
+    /// How many times more seldom than one target each member of its group reports.
+    pub fn crowd(&self) -> u32 {
+        self.members.div_ceil(SMALL_GROUP).max(1).into()
+    }
+
+    pub fn member_interval(&self) -> Duration {
+        Health::INTERVAL * self.crowd()
+    }
+
+    /// When it has work that neither a descriptor nor a tick announces.
+    pub fn poll_at(&self) -> Instant {
+        let probing = self.probing && matches!(self.link, Link::Up { .. });
+        self.leg.media().poll_at().min(if probing { self.health.beat_at() } else { Instant::NEVER })
     }
 
     /// Whether there is any point in polling.
     pub fn is_due(&self, turn: Turn, poller: &Poller) -> bool {
         let media = self.leg.media();
         turn.tick
-            || turn.now >= media.poll_at()
+            || turn.now >= self.poll_at()
             || media.descriptor().is_none_or(|descriptor| poller.is_ready(descriptor))
     }
 
@@ -96,10 +133,19 @@ impl Connection {
 
     pub fn heard(&mut self, now: Instant, hello: &Hello) {
         self.health.heartbeat(now, hello.clock, hello.echo);
+        self.members = hello.members;
+        match hello.beat {
+            Beat::Plain => {}
+            Beat::Probe => {
+                self.owes_answer = true;
+                self.health.hurry();
+            }
+            Beat::Answer => self.answered_at = now,
+        }
     }
 
-    pub fn join(&mut self) {
-        (self.joined, self.fault) = (true, None);
+    pub fn join(&mut self, now: Instant) {
+        (self.joined, self.fault, self.answered_at) = (true, None, now);
         self.connects += 1;
     }
 
@@ -110,21 +156,26 @@ impl Connection {
         if !matches!(self.link, Link::Up { .. }) {
             return;
         }
-        if self.health.is_silent(now) {
+        if !self.leading && self.health.is_silent(now) {
             return self.fail(
                 now,
                 if self.joined { Fault::Silent } else { self.fault.unwrap_or(Fault::NoAnswer) },
             );
         }
+        let (beat, interval) = match (self.probing, self.owes_answer) {
+            (true, _) => (Beat::Probe, Mode::PROBE_INTERVAL),
+            (_, true) => (Beat::Answer, Health::INTERVAL),
+            _ => {
+                (Beat::Plain, if self.leading { Health::INTERVAL } else { self.member_interval() })
+            }
+        };
         if let Some(session) = session
-            && let Some((clock, echo)) = self.health.beat(now)
+            && let Some((clock, echo)) = self.health.beat(now, interval)
         {
-            let (leg, legs) = self.place;
-            self.send(
-                now,
-                Hello { version: VERSION, session, leg, legs, clock, echo }.into(),
-                &Gather::new(),
-            );
+            let ((leg, legs), members) = (self.place, self.members);
+            self.owes_answer = false;
+            let hello = Hello { version: VERSION, session, leg, legs, clock, echo, beat, members };
+            self.send(now, hello.into(), Payload::Views(&Gather::new()));
         }
     }
 
@@ -135,26 +186,47 @@ impl Connection {
     }
 
     /// Queues a control record ahead of all essence.
-    pub fn send(&mut self, now: Instant, record: Record, payload: &Gather) {
-        let transfer = Transfer {
-            metadata: record.into(),
-            priority: Priority::Immediate,
-            deadline: now + CONTROL_LIFETIME,
-        };
-        if self.leg.admits(transfer.priority).is_err() {
+    pub fn send(&mut self, now: Instant, record: Record, payload: Payload<'_>) {
+        if self.leg.admits(Priority::Immediate).is_err() {
             self.leg.flush(now);
         }
         // The leg counts a refusal, and the record is repeated if it matters.
-        let _ = fan_out(
-            &mut [&mut *self.leg],
-            &mut [Delivery::Wanted],
-            &transfer,
-            Payload::Views(payload),
-        );
+        self.send_at(now, Priority::Immediate, record, payload);
+    }
+
+    /// Says whether the control record is queued.
+    pub fn send_at(
+        &mut self,
+        now: Instant,
+        priority: Priority,
+        record: Record,
+        payload: Payload<'_>,
+    ) -> bool {
+        let transfer =
+            Transfer { metadata: record.into(), priority, deadline: now + CONTROL_LIFETIME };
+        fan_out(&mut [&mut *self.leg], &mut [Delivery::Wanted], &transfer, payload).is_ok()
     }
 
     pub fn round_trip(&self) -> Duration {
-        self.health.round_trip().unwrap_or_default()
+        self.measured_round_trip().unwrap_or_default()
+    }
+
+    /// A member has only that of its joining.
+    fn measured_round_trip(&self) -> Option<Duration> {
+        let of_media = || {
+            self.leg
+                .media()
+                .packets()
+                .map(|packets| packets.round_trip)
+                .filter(|time| !time.is_zero())
+        };
+        self.health.round_trip().or_else(of_media)
+    }
+
+    /// How much longer than the quickest of `all` it takes to bring the peer's heartbeats.
+    pub fn skew<'a>(&self, all: impl Iterator<Item = &'a Self>) -> Option<Duration> {
+        let transit = |connection: &Self| connection.health.transit().filter(|_| connection.joined);
+        Some(Duration::from_nanos(transit(self)?.abs_diff(all.filter_map(transit).min()?)))
     }
 
     /// What is wrong with the leg, if anything is known to be.
@@ -173,7 +245,33 @@ impl Connection {
             fault: self.problem(),
             last_fault: self.last_fault.clone(),
             connects: self.connects,
-            round_trip_us: self.health.round_trip().map(|time| time.as_micros() as u64),
+            carrying: self.joined,
+            round_trip_us: self.measured_round_trip().map(|time| time.as_micros() as u64),
+            skew_us: None,
+            members: self.is_group().then_some(self.members),
+            packets: self.leg.media().packets().map(|packets| {
+                let Packets {
+                    sent,
+                    lost_at_peer,
+                    received,
+                    lost,
+                    reordered,
+                    repeated: duplicate,
+                    stray,
+                    ..
+                } = packets;
+                PacketStatus {
+                    sent,
+                    lost_at_peer,
+                    received,
+                    lost,
+                    reordered,
+                    late: 0,
+                    duplicate,
+                    repaired: 0,
+                    stray,
+                }
+            }),
             bytes_sent: media.bytes_sent,
             bytes_received: media.bytes_received,
             bytes_first: 0,

@@ -56,6 +56,9 @@ pub enum Error {
     /// A target has the same leg twice.
     #[error("{0} is given twice, which would protect nothing")]
     RepeatedLeg(LegAddress),
+    /// A target has multicast groups beside other legs, or the mode is not duplicate.
+    #[error("multicast groups can be legs only beside other groups, and only in duplicate mode")]
+    Group,
     /// The initiator has no such flow.
     #[error("flow {0} has not been added")]
     UnknownFlow(Uuid),

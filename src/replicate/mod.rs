@@ -40,6 +40,7 @@ mod error;
 mod initiator;
 mod interfaces;
 mod mirror;
+mod opening;
 mod options;
 mod poller;
 mod status;
@@ -47,12 +48,16 @@ mod target;
 
 pub use self::address::{AddressError, LegAddress, Socket, TargetInfo};
 pub use self::error::Error;
-pub use self::initiator::{Initiator, MAX_LEGS};
+pub use self::initiator::Initiator;
 pub use self::interfaces::{Capabilities, Interface, InterfaceFilter, Provider, interfaces};
 pub use self::mirror::Mirror;
 pub use self::options::{Clock, Options};
-pub use self::status::{FlowState, FlowStatus, LegStatus, PeerId, PeerStatus, Status, Tally};
+pub use self::status::{
+    FlowState, FlowStatus, LegStatus, PacketStatus, PeerId, PeerStatus, Status, Tally,
+};
 pub use self::target::{Arrival, Target};
+pub use crate::lizard::flow::MAX_LEGS;
+pub use crate::transport::Mode;
 
 /// Any media that a leg can run on.
 pub type BoxedMedia = Box<dyn twinlane_media::Media + Send>;

@@ -6,12 +6,16 @@ use std::time::Duration;
 
 use twinlane_media::Instant;
 
+use crate::transport::Mode;
+
 /// Settings of an [`Initiator`](super::Initiator) or a [`Target`](super::Target). Change what
 /// you need of the default, with `..Options::default()`.
 #[derive(Clone, Debug)]
 pub struct Options {
     /// Allows legs off loopback, which are neither authenticated nor encrypted. Default: no.
     pub trusted_network: bool,
+    /// How an initiator's legs to one target share the work. Default: each carries everything.
+    pub mode: Mode,
     /// The most flows that peers, together, can make a target hold. Default: 1024.
     pub max_flows: usize,
     /// The most bytes that the rings of those flows may take up. Default: 8 GiB.
@@ -26,7 +30,14 @@ pub struct Options {
 impl Default for Options {
     fn default() -> Self {
         let (max_flows, max_bytes, linger) = (1024, 8 << 30, Duration::from_secs(30));
-        Self { trusted_network: false, max_flows, max_bytes, linger, clock: Clock::default() }
+        Self {
+            trusted_network: false,
+            mode: Mode::Duplicate,
+            max_flows,
+            max_bytes,
+            linger,
+            clock: Clock::default(),
+        }
     }
 }
 

@@ -31,6 +31,8 @@ pub struct Status {
     pub rejected: u64,
     /// Why the last of those was.
     pub last_rejection: Option<String>,
+    /// Datagrams of no connection that a target's udp legs have dropped.
+    pub stray: u64,
 }
 
 /// How a flow is doing, by what really arrives at the target.
@@ -184,6 +186,8 @@ pub struct LegStatus {
     pub address: String,
     /// Whether the peer has answered on it, and still does.
     pub up: bool,
+    /// Whether the initiator sends essence on it, which in standby mode is so of one leg.
+    pub carrying: bool,
     /// Why it is not up, or has to copy what it could place directly.
     pub fault: Option<String>,
     /// Why it last went down.
@@ -192,6 +196,12 @@ pub struct LegStatus {
     pub connects: u64,
     /// The shortest recent round trip, in microseconds.
     pub round_trip_us: Option<u64>,
+    /// How much later than on the quickest leg things arrive here on this one, in microseconds.
+    pub skew_us: Option<u64>,
+    /// For a multicast group, how many receivers the initiator hears from.
+    pub members: Option<u16>,
+    /// For a udp leg, what became of its packets.
+    pub packets: Option<PacketStatus>,
     /// Bytes sent, headers included.
     pub bytes_sent: u64,
     /// Bytes received, headers included.
@@ -206,4 +216,28 @@ pub struct LegStatus {
     pub copies: u64,
     /// The size of those, and of what its media copied in user space.
     pub bytes_copied: u64,
+}
+
+/// The packets of one udp leg, as one end has seen them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct PacketStatus {
+    /// Sent by this end.
+    pub sent: u64,
+    /// Those of them that the other end says are missing. The members of a group do not say.
+    pub lost_at_peer: u64,
+    /// Arrived, each counted once.
+    pub received: u64,
+    /// Not arrived, though later ones have.
+    pub lost: u64,
+    /// Arrived after a later one.
+    pub reordered: u64,
+    /// Arrived with essence that had been given up.
+    pub late: u64,
+    /// Arrived with essence that was there already, or more than once.
+    pub duplicate: u64,
+    /// Sent again on request, and the first to bring their essence.
+    pub repaired: u64,
+    /// Dropped as foreign, stale or truncated.
+    pub stray: u64,
 }

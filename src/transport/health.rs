@@ -14,6 +14,8 @@ pub struct Health {
     /// The peer's clock in its last heartbeat, and when that arrived.
     peer_clock: Option<(u64, Instant)>,
     round_trips: HistoryBuf<Duration, 8>,
+    /// The arrival of each heartbeat, less the peer's clock in it.
+    transits: HistoryBuf<i64, 8>,
 }
 
 impl Health {
@@ -31,6 +33,7 @@ impl Health {
             beat_at: now,
             peer_clock: None,
             round_trips: HistoryBuf::new(),
+            transits: HistoryBuf::new(),
         }
     }
 
@@ -47,15 +50,26 @@ impl Health {
         if self.peer_clock.replace((clock, now)).is_none() {
             (self.beat_at, self.silent_at) = (now, now + Self::SILENCE);
         }
+        self.transits.write(now.0.wrapping_sub(clock) as i64);
         if echo != 0 {
             self.round_trips.write(now - Instant(echo));
         }
     }
 
-    /// The clock and echo of a heartbeat, if one is due.
-    pub fn beat(&mut self, now: Instant) -> Option<(u64, u64)> {
+    /// When the next heartbeat is due.
+    pub fn beat_at(&self) -> Instant {
+        self.beat_at
+    }
+
+    /// Makes a heartbeat due at once.
+    pub fn hurry(&mut self) {
+        self.beat_at = Instant(0);
+    }
+
+    /// The clock and echo of a heartbeat, if one is due. The next is then due after `interval`.
+    pub fn beat(&mut self, now: Instant, interval: Duration) -> Option<(u64, u64)> {
         (now >= self.beat_at).then(|| {
-            self.beat_at = now + Self::INTERVAL;
+            self.beat_at = now + interval;
             (
                 now.0,
                 self.peer_clock.map_or(0, |(clock, arrived)| (Instant(clock) + (now - arrived)).0),
@@ -66,6 +80,12 @@ impl Health {
     /// Whether the peer has been silent for too long.
     pub fn is_silent(&self, now: Instant) -> bool {
         now >= self.silent_at
+    }
+
+    /// The shortest recent time from the peer to here, in nanoseconds, plus the unknown offset
+    /// between the two clocks. The difference between two legs is their skew.
+    pub fn transit(&self) -> Option<i64> {
+        self.transits.iter().min().copied()
     }
 
     /// The shortest of the recent round trips: that of the path, without the queues on it.

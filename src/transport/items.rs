@@ -112,4 +112,8 @@ impl<L: Lizard, const QUEUE: usize> Iterator for Items<'_, L, QUEUE> {
         self.finish_front(|counters| &mut counters.sent);
         Some(TxItem::run(block, run, Gather::new(), route))
     }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        (0, (self.queue.len() == 0).then_some(0))
+    }
 }

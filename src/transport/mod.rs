@@ -4,12 +4,13 @@
 //! waits there whole and is cut only as the media takes items, so an urgent transfer overtakes
 //! between two frames of a long one. [`fan_out`] queues one transfer on many legs, with at most
 //! one copy of the payload for each memory domain. [`fan_out_packed`] and an [`Injector`] are
-//! short cuts for small transfers.
+//! short cuts for small transfers. A [`Mode`] says which legs carry.
 
 mod fan_out;
 mod health;
 mod items;
 mod leg;
+mod mode;
 mod packed;
 mod queue;
 
@@ -19,6 +20,7 @@ use twinlane_memory::OutOfMemory;
 pub use self::fan_out::{Borrowed, Delivery, Payload, fan_out};
 pub use self::health::Health;
 pub use self::leg::{Leg, LegCounters};
+pub use self::mode::Mode;
 pub use self::packed::{Injector, SMALL, fan_out_packed};
 
 /// How urgent a transfer is. The levels are Cyphal's, and the lesser goes first.

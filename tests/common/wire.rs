@@ -57,11 +57,7 @@ pub fn node(id: Option<u16>, wires: &[(Protocol, &Wire)]) -> WireNode {
 impl Wire {
     /// The MTU is the bytes after the header for UDP, and the data bytes for CAN.
     pub fn new(protocol: Protocol, mtu: usize, run: usize) -> Self {
-        let limits = Limits {
-            frame: mtu + if protocol == Protocol::Udp { 24 } else { 4 },
-            run,
-            placement: None,
-        };
+        let limits = Limits::of(mtu + if protocol == Protocol::Udp { 24 } else { 4 }, run, None);
         Self {
             state: Rc::default(),
             limits,

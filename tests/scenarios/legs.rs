@@ -87,11 +87,8 @@ fn legs_that_lose_different_parts_of_every_grain_make_it_whole_together() {
         }
     };
     for delay in [Duration::from_micros(90), ms(10), ms(50), ms(150)] {
-        let sizes = [(12_000, None), (65_000, Some(7000))].map(|(frame, placement)| Limits {
-            frame,
-            run: 1,
-            placement,
-        });
+        let sizes = [(12_000, None), (65_000, Some(7000))]
+            .map(|(frame, placement)| Limits::of(frame, 1, placement));
         let mut rig = Rig::build(
             &ALL_KINDS,
             vec![(
@@ -179,7 +176,7 @@ fn an_outage_of_both_legs_within_the_history_loses_nothing() {
 
 #[test]
 fn audio_overtakes_video_on_a_busy_leg() {
-    let limits = Limits { frame: 65_000, run: 1, placement: Some(4000) };
+    let limits = Limits::of(65_000, 1, Some(4000));
     let cable = Config { limits, bits_per_second: 30_000_000, in_flight: 1, ..Config::default() };
     let mut rig = Rig::build(&["192x100p50", "audio1"], vec![(Scratch::new(), vec![cable])]);
     rig.sources[1].batch = 48;
@@ -216,11 +213,11 @@ fn random_faults_never_tear_reorder_or_wedge_a_flow() {
     for seed in 0..12 {
         let mut random = fastrand::Rng::with_seed(seed);
         let mut cable = || Config {
-            limits: Limits {
-                frame: random.usize(5000..65_000),
-                run: 1,
-                placement: random.bool().then(|| random.usize(3000..99_000)),
-            },
+            limits: Limits::of(
+                random.usize(5000..65_000),
+                1,
+                random.bool().then(|| random.usize(3000..99_000)),
+            ),
             latency: Duration::from_micros(random.u64(10..10_000)),
             own_memory_only: random.u8(..4) == 0,
             ..Config::default()

@@ -32,7 +32,7 @@ fn a_leg_that_is_too_slow_still_delivers_much() {
     let cable = Config {
         bits_per_second: 20_000_000,
         in_flight: 20_000,
-        limits: twinlane::media::Limits { frame: 65_000, run: 1, placement: Some(16_000) },
+        limits: twinlane::media::Limits::of(65_000, 1, Some(16_000)),
         ..Config::default()
     };
     let mut rig = Rig::build(&[VIDEO], vec![(Scratch::new(), vec![cable])]);

@@ -52,11 +52,7 @@ impl Resources {
         let mut tx = tx.map(class);
         tx.sort_by_key(|class| class.size);
         Ok(Self {
-            limits: Limits {
-                frame: config.frame,
-                run: 1,
-                placement: config.remote_write.then_some(PLACEMENT),
-            },
+            limits: Limits::of(config.frame, 1, config.remote_write.then_some(PLACEMENT)),
             tx: Pool::in_pages(&tx)?,
             rx: Pool::in_pages(&[class((message, receives))])?,
             envelopes: Pool::in_pages(&envelopes.map(class))?,

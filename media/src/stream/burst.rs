@@ -11,8 +11,7 @@ pub const LENGTH_SIZE: usize = 4;
 /// The most bytes of frames in a burst, with their lengths.
 pub const MAX_FRAMES_SIZE: usize = (256 << 10) + 4096;
 /// The most that a stream takes. While it is slow, it asks for smaller placed payloads.
-pub const LIMITS: Limits =
-    Limits { frame: MAX_FRAMES_SIZE - LENGTH_SIZE, run: 1, placement: Some(super::pace::MOST) };
+pub const LIMITS: Limits = Limits::of(MAX_FRAMES_SIZE - LENGTH_SIZE, 1, Some(super::pace::MOST));
 
 const MAGIC: [u8; 4] = *b"twl1";
 

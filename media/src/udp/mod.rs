@@ -28,6 +28,15 @@ const MAX_BYTES: usize = 65_507;
 const MAX_SEGMENTS: usize = 128;
 const SURE_SEGMENTS: usize = 64;
 
+const MEMORY: &[SizeClass] = &[
+    SizeClass { size: 64, count: 4096 },
+    SizeClass { size: 256, count: 2048 },
+    SizeClass { size: 2048, count: 1024 },
+    SizeClass { size: 16 << 10, count: 128 },
+    SizeClass { size: 128 << 10, count: 32 },
+    SizeClass { size: 2 << 20, count: 8 },
+];
+
 /// Whom a [`Udp`] talks to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
@@ -57,6 +66,12 @@ pub struct Config {
     pub dscp: [u8; 8],
     /// Whether to use segmentation and receive offload where there are any.
     pub offload: bool,
+    /// The receive buffer to ask for. The system may grant less.
+    pub buffer: usize,
+    /// Whether other sockets that allow it may have the same unicast port.
+    pub shared_port: bool,
+    /// Its TX memory.
+    pub memory: &'static [SizeClass],
 }
 
 impl Config {
@@ -70,6 +85,9 @@ impl Config {
             ttl: 16,
             dscp: [0; 8],
             offload: true,
+            buffer: 4 << 20,
+            shared_port: false,
+            memory: MEMORY,
         }
     }
 
@@ -84,6 +102,7 @@ impl Config {
 pub struct Udp {
     config: Config,
     limits: Limits,
+    peer: Option<SocketAddrV4>,
     epoll: OwnedFd,
     /// Sends, and for unicast also receives.
     socket: Socket,
@@ -109,6 +128,7 @@ impl Udp {
         }
         let socket = new_socket(&config)?;
         let port = if let Mode::Unicast { port, .. } = config.mode { port } else { 0 };
+        socket.set_reuse_address(config.shared_port)?;
         socket.bind(&SocketAddrV4::new(config.interface, port).into())?;
         socket.set_multicast_if_v4(&config.interface)?;
         socket.set_multicast_ttl_v4(config.ttl.into())?;
@@ -119,17 +139,13 @@ impl Udp {
             config.offload && sys::set_option(&socket, libc::SOL_UDP, libc::UDP_SEGMENT, 0).is_ok();
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         epoll::add(&epoll, &socket, EventData::new_u64(OWN), EventFlags::IN)?;
-        let classes =
-            [(64, 4096), (256, 2048), (2048, 1024), (16 << 10, 128), (128 << 10, 32), (2 << 20, 8)];
+
         Ok(Self {
             inbound: Inbound::new(config.frame)?,
             outbound: Outbound::new(offload),
-            tx: Pool::in_pages(&classes.map(|(size, count)| SizeClass { size, count }))?,
-            limits: Limits {
-                frame: config.frame,
-                run: SURE_SEGMENTS.min(MAX_BYTES / config.frame),
-                placement: None,
-            },
+            tx: Pool::in_pages(config.memory)?,
+            limits: limits(config.frame),
+            peer: if let Mode::Unicast { peer, .. } = config.mode { peer } else { None },
             config,
             epoll,
             socket,
@@ -146,11 +162,24 @@ impl Udp {
         self.socket.local_addr()?.as_socket_ipv4().ok_or(io::ErrorKind::AddrNotAvailable.into())
     }
 
-    /// Changes the peer of a unicast media.
+    /// Sends every item to `address` from now on.
     pub fn set_peer(&mut self, address: SocketAddrV4) {
-        if let Mode::Unicast { peer, .. } = &mut self.config.mode {
-            *peer = Some(address);
-        }
+        self.peer = Some(address);
+    }
+
+    #[cfg(feature = "channel")]
+    pub(crate) fn set_frame(&mut self, frame: usize) {
+        self.limits = limits(frame);
+    }
+
+    #[cfg(feature = "channel")]
+    pub(crate) fn socket(&self) -> &Socket {
+        &self.socket
+    }
+
+    #[cfg(feature = "channel")]
+    pub(crate) fn take_fault(&mut self) -> Option<io::Error> {
+        self.fault.take()
     }
 
     fn join(&mut self, group: u32, port: u16) -> io::Result<()> {
@@ -167,7 +196,12 @@ impl Udp {
     }
 
     fn send(&mut self, now: Instant, items: &mut dyn Iterator<Item = TxItem>) {
-        let sending = Sending { socket: &self.socket, config: &self.config, limits: self.limits };
+        let sending = Sending {
+            socket: &self.socket,
+            config: &self.config,
+            limits: self.limits,
+            peer: self.peer,
+        };
         let blocked =
             self.outbound.submit(now, &sending, items, &mut self.counters, &mut self.fault);
         if std::mem::replace(&mut self.wants_to_write, blocked) != blocked {
@@ -182,10 +216,13 @@ impl Udp {
 /// The token of the socket that sends, which no group has.
 const OWN: u64 = u64::MAX;
 
+fn limits(frame: usize) -> Limits {
+    Limits::of(frame, SURE_SEGMENTS.min(MAX_BYTES / frame), None)
+}
+
 fn new_socket(config: &Config) -> io::Result<Socket> {
     let socket = Socket::new(Domain::IPV4, Type::DGRAM.nonblocking(), None)?;
-    // The kernel grants as much of this as an unprivileged user may have.
-    socket.set_recv_buffer_size(4 << 20)?;
+    socket.set_recv_buffer_size(config.buffer)?;
     socket.set_send_buffer_size(256 << 10)?;
     if config.offload {
         // Without it, datagrams just come one at a time.
@@ -251,7 +288,12 @@ impl Media for Udp {
     }
 
     fn inject(&mut self, frames: Frames<'_>) -> bool {
-        let sending = Sending { socket: &self.socket, config: &self.config, limits: self.limits };
+        let sending = Sending {
+            socket: &self.socket,
+            config: &self.config,
+            limits: self.limits,
+            peer: self.peer,
+        };
         let sent = self.outbound.inject(&sending, frames);
         if sent {
             self.counters.count_injected(frames);

@@ -16,14 +16,16 @@ pub struct Sending<'a> {
     pub socket: &'a Socket,
     pub config: &'a Config,
     pub limits: Limits,
+    pub peer: Option<SocketAddrV4>,
 }
 
 impl Sending<'_> {
     /// Says whether the socket took `spans`, as one datagram or as several of `segment` bytes.
     fn send(&self, route: Route, spans: &[Span<'_>], segment: Option<usize>) -> io::Result<bool> {
-        let to = match self.config.mode {
-            Mode::Multicast(port) => SocketAddrV4::new(route.destination.into(), port),
-            Mode::Unicast { peer, .. } => peer.ok_or(io::ErrorKind::NotConnected)?,
+        let to = match (self.peer, self.config.mode) {
+            (Some(peer), _) => peer,
+            (None, Mode::Multicast(port)) => SocketAddrV4::new(route.destination.into(), port),
+            (None, Mode::Unicast { .. }) => return Err(io::ErrorKind::NotConnected.into()),
         };
         let dscp = self.config.dscp[usize::from(route.priority & 7)];
         Ok(sys::send(self.socket, to, spans, dscp, segment)?.is_some())

@@ -103,13 +103,31 @@ fn legs(status: &Status) -> String {
     let rows = legs.clone().map(|(peer, leg)| {
         let bytes = ByteSize(leg.bytes_sent + leg.bytes_received).display().si().to_string();
         let [connects, dropped] = [leg.connects, leg.dropped].map(|count| count.to_string());
-        let (state, round_trip) =
-            (if leg.up { "up" } else { "down" }.into(), or_dash(leg.round_trip_us.map(millis)));
-        [peer.to_string(), state, round_trip, bytes, connects, dropped, leg.address.clone()]
+        let state = if leg.carrying {
+            "up"
+        } else if leg.up {
+            "standby"
+        } else {
+            "down"
+        };
+        let [round_trip, skew] =
+            [leg.round_trip_us, leg.skew_us].map(|time| or_dash(time.map(millis)));
+        let lost = or_dash(leg.packets.map(|packets| packets.lost + packets.lost_at_peer));
+        [
+            peer.to_string(),
+            state.into(),
+            round_trip,
+            skew,
+            bytes,
+            lost,
+            connects,
+            dropped,
+            leg.address.clone(),
+        ]
     });
     let faults = legs
         .filter(|(_, leg)| !leg.up)
         .map(|(_, leg)| inert(format_args!("{} {}", leg.address, leg_state(leg))) + "\n");
-    table(["PEER", "STATE", "RTT", "TRAFFIC", "CONNECTS", "DROPPED", "LEG"], rows)
+    table(["PEER", "STATE", "RTT", "SKEW", "TRAFFIC", "LOST", "CONNECTS", "DROPPED", "LEG"], rows)
         + &faults.collect::<String>()
 }

@@ -4,7 +4,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use twinlane::replicate::{Initiator, Mirror, Options, Status, TargetInfo};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use strum::VariantNames;
+use twinlane::replicate::{Initiator, Mirror, Mode, Options, Status, TargetInfo};
 use twinlane::ring::{Domain, FlowError, Uuid};
 
 use crate::monitor::{Monitor, Monitored};
@@ -21,6 +23,9 @@ pub struct Send {
     /// The legs to one receiver; repeat for each receiver
     #[arg(long, value_name = "LEG[,LEG]...", required = true)]
     to: Vec<TargetInfo>,
+    /// How the legs to one receiver share the work: each carries everything, the first that works does, or they add up
+    #[arg(long, default_value_t, value_parser = PossibleValuesParser::new(Mode::VARIANTS).try_map(|mode| mode.parse::<Mode>()))]
+    mode: Mode,
     /// Allow legs off loopback, with no authentication or encryption
     #[arg(long)]
     trusted_network: bool,
@@ -32,6 +37,7 @@ impl Send {
     pub fn run(self) -> Result<()> {
         let mut initiator = Initiator::new(Options {
             trusted_network: self.trusted_network,
+            mode: self.mode,
             ..Options::default()
         })?;
         self.to.iter().try_for_each(|target| initiator.add_target(target).map(drop))?;

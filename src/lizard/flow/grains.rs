@@ -13,7 +13,7 @@ use twinlane_memory::SpanMut;
 
 use super::claims::{Claim, Claims, Writer};
 use super::coverage::Coverage;
-use super::{Absence, DecodeError, Finding, GrainShape, Position, Slices, Verdict};
+use super::{Absence, DecodeError, Finding, GrainShape, Hole, Position, Slices, Verdict};
 
 /// Where grains end up. Calls to publish and to void come in order of index.
 pub trait GrainStore {
@@ -30,7 +30,7 @@ pub trait GrainStore {
     fn revoke(&mut self, writer: Writer);
 }
 
-type Bytes = Coverage<u32, 32>;
+type Bytes = Coverage<u32>;
 
 /// The state of one unfinished grain.
 #[derive(Clone, Debug, Default)]
@@ -54,6 +54,14 @@ impl Assembly {
     /// needs no verdict.
     fn present(&self, checked: bool) -> &Bytes {
         if checked { &self.sound } else { &self.landed }
+    }
+
+    /// Keeps the room for ranges, so that the next grain allocates nothing.
+    fn clear(&mut self) {
+        let Self { mut landed, mut sound, .. } = core::mem::take(self);
+        landed.clear();
+        sound.clear();
+        *self = Self { landed, sound, ..Self::default() };
     }
 
     /// Says whether there was room to note the bytes.
@@ -307,6 +315,22 @@ impl<A: DerefMut<Target = [Assembly]>> GrainMerge<A> {
         }
     }
 
+    /// The bytes of `range` that have not landed, in the grains that there is room for.
+    pub fn holes(&self, range: Range<Position>) -> impl Iterator<Item = Hole> {
+        let end = (range.end.index + 1).min(self.next + self.assemblies.len() as u64);
+        let wanted = (range.start.index.max(self.next)..end)
+            .filter(|index| self.wants(self.slot(*index), *index));
+        wanted.flat_map(move |index| {
+            let first = if index == range.start.index { range.start.slice } else { 0 };
+            let last = if index == range.end.index { range.end.slice } else { u16::MAX };
+            let landed = &self.assemblies[self.slot(index)].landed;
+            let planes = self.shape.planes(first..last.min(self.shape.slices)).into_iter();
+            planes
+                .flat_map(|plane| landed.holes(plane.start as u32..plane.end as u32))
+                .map(move |range| Hole { index, range })
+        })
+    }
+
     /// Where the payload of a record ends in the grain.
     fn end_of(&self, record: &Slices, len: usize) -> Result<u32, DecodeError> {
         let end = u64::from(record.offset) + len as u64;
@@ -373,7 +397,7 @@ impl<A: DerefMut<Target = [Assembly]>> GrainMerge<A> {
                 };
                 store.void(self.next..self.next + 1, absence);
             }
-            *grain = Assembly::default();
+            grain.clear();
             self.next += 1;
         }
         if self.next < skipped {

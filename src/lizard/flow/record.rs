@@ -68,7 +68,43 @@ macro_rules! listed_fields {
 listed_fields! {
     bool = [false, true];
     super::Absence = [super::Absence::Source, super::Absence::Lost];
+    Beat = [Beat::Plain, Beat::Probe, Beat::Answer];
     Finding = [Finding::Intact, Finding::Invalid, Finding::Overwritten];
+}
+
+/// Why a [`Hello`] is sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Beat {
+    /// It is due.
+    Plain,
+    /// To have an answer at once.
+    Probe,
+    /// A probe has come.
+    Answer,
+}
+
+/// One entry in the payload of [`Missing`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Hole {
+    /// The grain, or the sample that the range counts from.
+    pub index: u64,
+    /// The bytes of the grain, or the samples.
+    pub range: core::ops::Range<u32>,
+}
+
+impl Hole {
+    /// Its bytes, in a record whose index is `base`.
+    pub fn encode(&self, base: u64) -> [[u8; 4]; 3] {
+        [(self.index - base) as u32, self.range.start, self.range.end].map(u32::to_le_bytes)
+    }
+
+    /// The holes in the payload of a record whose index is `base`.
+    pub fn decode_all(payload: &[u8], base: u64) -> impl Iterator<Item = Self> {
+        payload.as_chunks().0.as_chunks().0.iter().map(move |words: &[_; 3]| {
+            let [ahead, start, end] = words.map(u32::from_le_bytes);
+            Self { index: base + u64::from(ahead), range: start..end }
+        })
+    }
 }
 
 /// What the initiator found when it looked at a grain in the source.
@@ -121,6 +157,7 @@ macro_rules! records {
             ///
             /// # Panics
             /// If `bytes` is shorter than [`size`](Self::size).
+            #[inline]
             pub fn encode(&self, bytes: &mut [u8]) {
                 match self {
                     $(Self::$name(record) => {
@@ -134,6 +171,7 @@ macro_rules! records {
                 }
             }
 
+            #[inline]
             fn take(bytes: &mut &[u8]) -> Result<Self, DecodeError> {
                 match u8::take(bytes).ok_or(DecodeError::Malformed)? {
                     $($kind => Ok(Self::$name($name {
@@ -161,6 +199,10 @@ records! {
         clock: u64,
         /// The peer's last `clock` plus the time since it arrived, or zero.
         echo: u64,
+        /// Why it is sent.
+        beat: Beat,
+        /// How many members the initiator knows of, if the leg is a group.
+        members: u16,
     }
     /// Offers a flow. The payload is the route, then the definition.
     2 Describe {
@@ -194,6 +236,8 @@ records! {
         slices: u16,
         /// Whether the bytes were copied, and the grain then found intact.
         checked: bool,
+        /// Whether they answer [`Missing`].
+        resent: bool,
         /// The grain's flags.
         flags: u32,
         /// When the slices were offered, in TAI nanoseconds.
@@ -207,6 +251,8 @@ records! {
         index: u64,
         /// Samples in each channel.
         count: u32,
+        /// Whether they answer [`Missing`].
+        resent: bool,
         /// When they were offered, in TAI nanoseconds.
         stamp: u64,
     }
@@ -272,10 +318,31 @@ records! {
         /// When to offer it again, in milliseconds.
         retry: u16,
     }
+    /// This leg has sent all that it will of what is before a position.
+    12 Sent {
+        /// The flow.
+        channel: u32,
+        /// The grain or sample.
+        index: u64,
+        /// The slices of that grain.
+        slices: u16,
+        /// The legs that carry the flow, as one bit each.
+        carriers: u8,
+    }
+    /// Asks for what every leg has lost. The payload is a list of [`Hole`]s.
+    13 Missing {
+        /// The flow.
+        channel: u32,
+        /// The target's session, which tells the members of a group apart.
+        asker: u64,
+        /// The first grain or sample that is not finished.
+        index: u64,
+    }
 }
 
 impl Record {
     /// Splits a frame into its record and its payload.
+    #[inline]
     pub fn decode(frame: &[u8]) -> Result<(Self, &[u8]), DecodeError> {
         if let [1, low, high, ..] = *frame
             && let version = u16::from_le_bytes([low, high])
@@ -293,6 +360,8 @@ impl Record {
             | Self::Skip(Skip { index, .. })
             | Self::Progress(Progress { index, .. })
             | Self::Landed(Landed { index, .. })
+            | Self::Sent(Sent { index, .. })
+            | Self::Missing(Missing { index, .. })
                 if index >= INDEX_LIMIT =>
             {
                 Err(DecodeError::Malformed)
@@ -319,11 +388,11 @@ mod tests {
     #[test]
     fn whatever_decodes_encodes_to_the_same_bytes() {
         let mut random = fastrand::Rng::with_seed(3);
-        let mut kinds = [false; 12];
+        let mut kinds = [false; 14];
         for _ in 0..100_000 {
             let mut frame =
                 [0; 64].map(|_| if random.bool() { random.u8(..2) } else { random.u8(..) });
-            frame[0] = random.u8(..13);
+            frame[0] = random.u8(..15);
             let frame = &frame[..random.usize(..=64)];
             let Ok((record, payload)) = Record::decode(frame) else { continue };
             let mut again = [0; 64];
@@ -331,6 +400,6 @@ mod tests {
             assert_eq!((&again[..record.size()], payload), frame.split_at(record.size()));
             kinds[usize::from(frame[0])] = true;
         }
-        assert_eq!(kinds[1..], [true; 11]);
+        assert_eq!(kinds[1..], [true; 13]);
     }
 }

@@ -3,7 +3,7 @@
 use core::ops::Range;
 
 use super::coverage::Coverage;
-use super::{Absence, DecodeError, Samples};
+use super::{Absence, DecodeError, Hole, Samples};
 
 /// Where samples end up. Calls to publish and to silence come in order of index.
 pub trait SampleStore {
@@ -24,7 +24,7 @@ pub struct SampleMerge {
     sample_size: usize,
     window: u64,
     next: u64,
-    staged: Coverage<u64, 64>,
+    staged: Coverage<u64>,
     stamp: u64,
 }
 
@@ -75,6 +75,13 @@ impl SampleMerge {
         }
         self.advance(store);
         Ok(written)
+    }
+
+    /// The samples of `range` that have not arrived, and that there is room for.
+    pub fn holes(&self, range: Range<u64>) -> impl Iterator<Item = Hole> {
+        let holes =
+            self.staged.holes(range.start.max(self.next)..range.end.min(self.next + self.window));
+        holes.map(|hole| Hole { index: hole.start, range: 0..(hole.end - hole.start) as u32 })
     }
 
     /// Finishes every sample before `index`, as silence if it has not arrived.

@@ -14,6 +14,7 @@ use crate::lizard::flow::{
 use crate::replicate::Tally;
 use crate::replicate::connection::Fault;
 use crate::replicate::poller::Turn;
+use crate::transport::Payload;
 
 /// How long a target has to answer a description before it is sent again.
 const DESCRIBE_AGAIN: Duration = Duration::from_millis(250);
@@ -38,7 +39,7 @@ pub fn tell(paths: &mut [Path], peer: usize, now: Instant, record: impl Into<Rec
 
 fn tell_with(paths: &mut [Path], peer: usize, now: Instant, record: Record, payload: &Gather) {
     let joined = paths.iter_mut().filter(|path| path.peer == peer && path.connection.joined);
-    joined.for_each(|path| path.connection.send(now, record, payload));
+    joined.for_each(|path| path.connection.send(now, record, Payload::Views(payload)));
 }
 
 impl Initiator {
@@ -61,7 +62,8 @@ impl Initiator {
         });
         self.inbox.0 = frames;
         let Path { connection, peer, .. } = &mut self.paths[path];
-        if let Err(error) = handled {
+        // One member must not be able to end a group.
+        if let (Err(error), false) = (handled, connection.leading) {
             connection.fail(turn.now, error.into());
         }
         connection.keep_alive(turn.now, Some(self.peers[*peer].session));
@@ -70,8 +72,14 @@ impl Initiator {
     fn handle(&mut self, path: usize, now: Instant, record: Record, payload: &[u8]) {
         let Path { peer, ref connection, .. } = self.paths[path];
         match record {
+            Record::Hello(hello) if connection.leading => {
+                self.paths[path].note_member(hello.session, now)
+            }
             Record::Hello(hello) => self.greeted(path, now, &hello),
             _ if !connection.joined => {}
+            Record::Missing(missing) => self.asked(path, now, missing, payload),
+            Record::Progress(progress) if connection.leading => self.reported(peer, now, &progress),
+            _ if connection.leading => {}
             Record::Progress(progress) => self.progressed(peer, now, &progress),
             Record::Landed(landed) => self.judge(peer, now, landed),
             Record::Refuse(refuse) => {
@@ -106,7 +114,7 @@ impl Initiator {
             return;
         }
         self.peers[peer].epoch = Some(hello.session);
-        self.paths[path].connection.join();
+        self.paths[path].connection.join(now);
         for source in self.sources.values_mut() {
             source.cursors[path] = Position::default();
             if !known {
@@ -114,6 +122,25 @@ impl Initiator {
             }
         }
         self.wake_where(|_| true);
+    }
+
+    /// A member's progress holds nothing back, and only shows in the status.
+    fn reported(&mut self, peer: usize, now: Instant, progress: &Progress) {
+        let Progress { channel, index, delivered, invalid, lost, .. } = *progress;
+        let Some(route) = self.sources.get_mut(&channel).map(|source| &mut source.routes[peer])
+        else {
+            return tell(&mut self.paths, peer, now, End { channel });
+        };
+        if index > route.reported && delivered > 0 {
+            (route.reported, route.delivered_at, route.latency) =
+                (index, Some(now), progress.latency);
+        }
+        let most = route.tally;
+        route.tally = Tally {
+            delivered: most.delivered.max(delivered),
+            invalid: most.invalid.max(invalid),
+            lost: most.lost.max(lost),
+        };
     }
 
     fn progressed(&mut self, peer: usize, now: Instant, progress: &Progress) {
@@ -185,14 +212,22 @@ impl Initiator {
     }
 
     pub(super) fn tick(&mut self, now: Instant) {
-        self.paths.iter_mut().for_each(|path| path.connection.leg.expire(now));
+        for path in &mut self.paths {
+            path.connection.leg.expire(now);
+            if path.connection.leading {
+                path.count_members(now);
+            }
+        }
+        let groups = self.paths.iter().any(|path| path.connection.leading);
         for source in self.sources.values_mut() {
             (0..self.peers.len()).for_each(|peer| resend_if_stuck(source, &self.paths, peer, now));
         }
         let idle = |source: &Source, peer| {
             !source.owes(peer) && !matches!(source.routes[peer].stage, Stage::Describing(_))
         };
-        self.wake_where(|source| !(0..source.routes.len()).all(|peer| idle(source, peer)));
+        self.wake_where(|source| {
+            groups || !(0..source.routes.len()).all(|peer| idle(source, peer))
+        });
     }
 }
 
@@ -200,11 +235,19 @@ impl Initiator {
 pub fn introduce(source: &mut Source, paths: &mut [Path], now: Instant) {
     let describe = Describe { live: source.is_live(now, DESCRIBE_AGAIN), ..source.describe.0 };
     for (peer, route) in source.routes.iter_mut().enumerate() {
+        let joined = paths.iter().find(|path| path.peer == peer && path.connection.joined);
+        let (joined, group) =
+            (joined.is_some(), joined.is_some_and(|path| path.connection.leading));
+        // A group waits for nobody, and has to tell whoever joins it.
+        if group && now >= route.describe_at {
+            (route.describe_at, route.window) = (now + DESCRIBE_AGAIN, u32::MAX);
+            tell_with(paths, peer, now, describe.into(), &source.describe.1);
+            if let Stage::Describing(_) = route.stage {
+                route.stage = Stage::Accepted;
+            }
+        }
         match route.stage {
-            Stage::Describing(at)
-                if at <= now
-                    && paths.iter().any(|path| path.peer == peer && path.connection.joined) =>
-            {
+            Stage::Describing(at) if at <= now && joined => {
                 route.stage = Stage::Describing(now + DESCRIBE_AGAIN);
                 tell_with(paths, peer, now, describe.into(), &source.describe.1);
             }
@@ -239,7 +282,7 @@ fn resend_if_stuck(source: &mut Source, paths: &[Path], peer: usize, now: Instan
         source.routes[peer].moved_at = now;
     }
     for (cursor, path) in source.cursors.iter_mut().zip(paths) {
-        if stuck && own(&path) && path.connection.leg.queued() == 0 {
+        if stuck && own(&path) && !path.connection.leading && path.connection.leg.queued() == 0 {
             *cursor = Position::default();
         }
     }

@@ -7,17 +7,17 @@ use twinlane_media::{Instant, Media};
 use twinlane_memory::Gather;
 
 use super::source::{Source, Stage};
-use super::{Initiator, Path, control};
+use super::{Initiator, Path, control, repair};
 use crate::lizard::flow::{
     Absence, Finding, GrainShape, Next, Outgoing, Position, Record, SMALL_PAYLOAD, Samples, Skip,
     Slices, Verdict,
 };
 use crate::replicate::Error;
-use crate::ring::{self, AccessError, Essence, FlowKind, Grain};
-use crate::transport::{Borrowed, Delivery, Payload, Priority, Refusal, Transfer, fan_out};
+use crate::ring::{self, AccessError, Essence, Grain};
+use crate::transport::{Borrowed, Delivery, Mode, Payload, Priority, Refusal, Transfer, fan_out};
 
 /// The most bytes that are copied and checked at once.
-const MAX_COPY: usize = 256 << 10;
+pub const MAX_COPY: usize = 256 << 10;
 /// Transfers that go stale are withdrawn long before; this only bounds what nobody asks about.
 const LIFETIME: Duration = Duration::from_secs(5);
 
@@ -59,39 +59,62 @@ impl Initiator {
     /// Fills the queues and flushes them, for as long as that makes room for more.
     pub(super) fn pump(&mut self, now: Instant) -> Result<(), Error> {
         self.paths.iter_mut().for_each(|path| path.connection.follow_link(now));
+        if now >= self.remind_at {
+            self.remind_at = self.remind(now);
+        }
+        let mode = self.options.mode;
         loop {
+            self.choose_carriers();
             while let Some(channel) = self.hungry.pop_front() {
                 let Some(source) = self.sources.get_mut(&channel) else { continue };
                 (source.hungry, source.blocked) = (false, false);
                 control::introduce(source, &mut self.paths, now);
-                feed(source, &mut self.paths, &mut self.deliveries, now);
+                repair::resend(source, &mut self.paths, &mut self.deliveries, mode, now);
+                self.remind_at = self.remind_at.min(feed(
+                    source,
+                    &mut self.paths,
+                    &mut self.deliveries,
+                    mode,
+                    now,
+                ));
             }
             let mut relieved = false;
             for path in &mut self.paths {
                 path.connection.leg.flush(now);
                 path.connection.follow_link(now);
-                let load = load(path);
-                relieved |= path
-                    .refused_at
-                    .take_if(|(queued, sent)| load.0 < *queued || load.1 > *sent)
-                    .is_some();
+                relieved |= path.is_relieved();
             }
             if !relieved {
                 break;
             }
             self.wake_where(|source| source.blocked);
         }
-        let next = self.paths.iter().map(|path| path.connection.leg.media().poll_at()).min();
-        self.poller.wake_at(next.unwrap_or(Instant::NEVER))
+        let due = self.paths.iter().map(|path| path.connection.poll_at());
+        self.poller.wake_at(due.fold(self.remind_at, Instant::min))
     }
 }
 
-fn bytes_copied(paths: &[Path]) -> u64 {
-    paths.iter().map(|path| path.connection.leg.counters().bytes_copied).sum()
-}
-
-fn load(path: &Path) -> (usize, u64) {
-    (path.connection.leg.queued(), path.connection.leg.media().counters().sent)
+/// Queues essence on the legs that want it, and says how many bytes that copied.
+pub fn send(
+    paths: &mut [Path],
+    deliveries: &mut [Delivery],
+    metadata: Outgoing,
+    payload: Payload<'_>,
+    priority: Priority,
+    now: Instant,
+) -> u64 {
+    let copied = |paths: &[Path]| {
+        paths.iter().map(|path| path.connection.leg.counters().bytes_copied).sum::<u64>()
+    };
+    let before = copied(paths);
+    // Each leg's outcome is in `deliveries`.
+    let _ = fan_out(
+        paths,
+        deliveries,
+        &Transfer { metadata, priority, deadline: now + LIFETIME },
+        payload,
+    );
+    copied(paths) - before
 }
 
 /// Drops from a leg's queue the essence of a channel that ends by `index`.
@@ -104,70 +127,110 @@ pub fn withdraw(path: &mut Path, channel: u32, index: u64) {
         Record::Samples(samples) => {
             samples.channel == channel && samples.index + u64::from(samples.count) <= index
         }
+        Record::Sent(sent) => {
+            sent.channel == channel
+                && Position { index: sent.index, slice: sent.slices } <= Position::at(index)
+        }
         _ => false,
     });
 }
 
-fn feed(source: &mut Source, paths: &mut [Path], deliveries: &mut [Delivery], now: Instant) {
-    let priority = match source.reader.info().kind {
-        FlowKind::Audio => Priority::Fast,
-        FlowKind::Data => Priority::Nominal,
-        FlowKind::Video => Priority::Low,
-    };
+/// Says when a mark of it is to be repeated.
+fn feed(
+    source: &mut Source,
+    paths: &mut [Path],
+    deliveries: &mut [Delivery],
+    mode: Mode,
+    now: Instant,
+) -> Instant {
+    let (priority, mut remind_at) = (source.priority(), Instant::NEVER);
     for lead in 0..paths.len() {
-        while let Some(step) = next_step(source, paths, lead) {
-            for (path, delivery) in deliveries.iter_mut().enumerate() {
-                let agrees = path == lead
-                    || path > lead && next_step(source, paths, path).as_ref() == Some(&step);
-                *delivery = if agrees { Delivery::Wanted } else { Delivery::Unwanted };
-            }
-            let copied_before = bytes_copied(paths);
-            let mut send = |metadata: Outgoing, payload: Payload<'_>| {
-                // Each leg's outcome is in `deliveries`.
-                let _ = fan_out(
-                    paths,
-                    deliveries,
-                    &Transfer { metadata, priority, deadline: now + LIFETIME },
-                    payload,
-                );
+        while let Some(step) = next_step(source, paths, lead, mode) {
+            let has_room = |path: &Path| {
+                mode != Mode::Stripe || !step.is_large(source) || path.pieces() < Mode::PIECES
             };
+            if !has_room(&paths[lead]) {
+                paths[lead].note_refusal();
+                source.blocked = true;
+                break;
+            }
+            let mut served = paths[lead].peer;
+            for (place, delivery) in deliveries.iter_mut().enumerate() {
+                let path = &paths[place];
+                let eligible = place > lead
+                    && (mode == Mode::Duplicate || path.peer != served)
+                    && has_room(path);
+                let agrees = place == lead
+                    || eligible && next_step(source, paths, place, mode).as_ref() == Some(&step);
+                (*delivery, served) = if agrees {
+                    (Delivery::Wanted, path.peer)
+                } else {
+                    (Delivery::Unwanted, served)
+                };
+            }
+            let mut copied = 0;
+            let taken = take_step(source, &step, &mut |metadata, payload| {
+                copied += send(paths, deliveries, metadata, payload, priority, now)
+            });
             // A failure means that the ring has moved on, which the next step will find.
-            let Ok(next) = take_step(source, &step, &mut send) else { continue };
-            source.bytes_copied += bytes_copied(paths) - copied_before;
-            for ((path, delivery), cursor) in
-                paths.iter_mut().zip(&*deliveries).zip(&mut source.cursors)
-            {
+            let Ok(next) = taken else { continue };
+            source.bytes_copied += copied;
+            for (place, delivery) in deliveries.iter().enumerate() {
                 match delivery {
-                    Delivery::Wanted | Delivery::Queued => *cursor = next,
+                    Delivery::Wanted | Delivery::Queued if mode == Mode::Duplicate => {
+                        source.cursors[place] = next
+                    }
+                    // The legs of a target share the work, and so their place in it.
+                    Delivery::Wanted | Delivery::Queued => {
+                        let own = source
+                            .cursors
+                            .iter_mut()
+                            .zip(&*paths)
+                            .filter(|(_, path)| path.peer == paths[place].peer);
+                        own.for_each(|(cursor, _)| *cursor = next);
+                    }
                     Delivery::Unwanted | Delivery::Refused(Refusal::Changed) => {}
                     Delivery::Refused(_) => {
-                        (path.refused_at, source.blocked) = (Some(load(path)), true)
+                        paths[place].note_refusal();
+                        source.blocked = true;
                     }
                 }
             }
+            remind_at = remind_at.min(repair::mark(source, paths, now, false));
             if matches!(deliveries[lead], Delivery::Refused(refusal) if refusal != Refusal::Changed)
             {
                 break;
             }
         }
     }
+    remind_at.min(repair::mark(source, paths, now, true))
+}
+
+impl Step {
+    fn is_large(&self, source: &Source) -> bool {
+        matches!((self, source.reader.info().essence), (Self::Slices { slices, .. }, Essence::Grains(shape)) if slices.len() * shape.slice_size() > SMALL_PAYLOAD)
+    }
+}
+
+pub fn has_more(source: &Source, paths: &[Path], path: usize) -> bool {
+    next_step(source, paths, path, Mode::Duplicate).is_some()
 }
 
 /// A verdict needs a round trip while the slot is intact. Where that is not safely within the
-/// history, bytes are copied and checked instead, and nothing waits for the target.
+/// history, or there is no one target to ask, bytes are copied and checked instead, and nothing waits.
 fn is_far(source: &Source, path: &Path) -> bool {
     let (info, window) = (source.reader.info(), source.routes[path.peer].window);
     let history = || info.rate.duration_of(info.capacity().min(window.saturating_add(1)).into());
     let round_trip = path.connection.round_trip();
-    round_trip > Duration::from_micros(500) && round_trip * 4 > history()
+    path.connection.leading || round_trip > Duration::from_micros(500) && round_trip * 4 > history()
 }
 
-fn next_step(source: &Source, paths: &[Path], path: usize) -> Option<Step> {
+fn next_step(source: &Source, paths: &[Path], path: usize, mode: Mode) -> Option<Step> {
     let Path { connection, peer, .. } = &paths[path];
     let (route, info) = (&source.routes[*peer], source.reader.info());
     let published = route
         .published
-        .filter(|_| connection.joined && matches!(route.stage, Stage::Flowing(_)))?;
+        .filter(|_| paths[path].carries() && matches!(route.stage, Stage::Flowing(_)))?;
     let cursor = source.cursors[path].max(published);
 
     let far = is_far(source, &paths[path]);
@@ -175,7 +238,7 @@ fn next_step(source: &Source, paths: &[Path], path: usize) -> Option<Step> {
     // unless a far leg may have it on its way.
     let hopeless = || {
         let carrying =
-            |other: &Path| other.peer == *peer && other.connection.joined && is_far(source, other);
+            |other: &Path| other.peer == *peer && other.carries() && is_far(source, other);
         Some(published.index) < source.reader.oldest() && !paths.iter().any(carrying)
     };
     let base = if far || hopeless() { cursor.index } else { published.index };
@@ -205,12 +268,11 @@ fn next_step(source: &Source, paths: &[Path], path: usize) -> Option<Step> {
         Next::Offered(end) => end,
     };
     let media = connection.leg.media();
-    let most_copied = MAX_COPY.min(media.tx_memory().largest());
+
     let step = match info.essence {
-        Essence::Samples(shape) => {
-            let fitting =
-                most_copied.min(media.limits().frame.saturating_sub(Samples::SIZE)) / shape.size();
-            let count = (end.index - cursor.index).min(room).min(fitting.max(1) as u64);
+        Essence::Samples(_) => {
+            let count =
+                (end.index - cursor.index).min(room).min(paths[path].most_samples(info) as u64);
             source
                 .reader
                 .samples(cursor.index + count, count as usize)
@@ -225,7 +287,12 @@ fn next_step(source: &Source, paths: &[Path], path: usize) -> Option<Step> {
             let copied = small
                 || far
                 || !grain.view(0..shape.size()).is_ok_and(|view| media.reaches(&view.into()));
-            let count = if copied { (most_copied / shape.slice_size()).max(1) } else { usize::MAX };
+            let most = match (copied, mode) {
+                (true, _) => paths[path].most_copied(),
+                (false, Mode::Stripe) => Mode::PIECE,
+                (false, _) => usize::MAX,
+            };
+            let count = (most / shape.slice_size()).max(1);
             let slices =
                 cursor.slice..cursor.slice + usize::from(goal - cursor.slice).min(count) as u16;
             Step::Slices { index: cursor.index, slices, goal, copied }
@@ -260,7 +327,7 @@ fn take_step(
             let (count, stamp) = ((end - index) as u32, source.offers.stamp(Position::at(end)));
             let samples = source.reader.samples(end, count as usize)?;
             send(
-                Record::from(Samples { channel, index, count, stamp }).into(),
+                Record::from(Samples { channel, index, count, resent: false, stamp }).into(),
                 Payload::Borrowed(&samples),
             );
             Position::at(end)
@@ -282,6 +349,7 @@ fn take_step(
                 offset,
                 slices: goal,
                 checked: copied,
+                resent: false,
                 flags: grain.flags(),
                 stamp,
             };
@@ -302,12 +370,12 @@ fn take_step(
     })
 }
 
-fn after(shape: GrainShape, index: u64, slices: u16) -> Position {
+pub fn after(shape: GrainShape, index: u64, slices: u16) -> Position {
     if slices == shape.slices { Position::at(index + 1) } else { Position { index, slice: slices } }
 }
 
-/// The same slices of both planes.
-struct Planes<'a>(Grain<'a>, [Range<usize>; 2]);
+/// Two parts of a grain, such as the same slices of both planes.
+pub struct Planes<'a>(pub Grain<'a>, pub [Range<usize>; 2]);
 
 impl Borrowed for Planes<'_> {
     fn size(&self) -> usize {

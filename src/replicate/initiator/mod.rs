@@ -2,6 +2,8 @@
 
 mod control;
 mod feed;
+mod path;
+mod repair;
 mod source;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -13,20 +15,19 @@ use twinlane_media::{Instant, Media};
 use uuid::Uuid;
 
 use self::control::Inbox;
+use self::path::Path;
 use self::source::{Route, Source};
-use super::connection::{Connection, FlowLeg};
+use super::connection::Connection;
 use super::poller::Poller;
 use super::{
-    BoxedMedia, Error, FlowState, FlowStatus, Options, PeerId, PeerStatus, Status, TargetInfo,
+    BoxedMedia, Error, FlowState, FlowStatus, LegStatus, Options, PeerId, PeerStatus, Status,
+    TargetInfo,
 };
-use crate::lizard::flow::{End, Position};
+use crate::lizard::flow::{End, MAX_LEGS, Position};
 use crate::ring::FlowReader;
-use crate::transport::Delivery;
+use crate::transport::{Delivery, Mode};
 
-/// The most legs to one target.
-pub const MAX_LEGS: usize = 8;
-
-/// Sends flows to targets. Every flow goes to every target, and on each of its legs.
+/// Sends flows to targets. Every flow goes to every target, on its legs as [`Options::mode`] says.
 ///
 /// A transfer call sends what the legs take at once, and [`progress`](Self::progress) does the
 /// rest. That must be called, or the descriptor ([`AsFd`]) polled and then it called, at least
@@ -47,6 +48,10 @@ pub struct Initiator {
     /// One for each path.
     deliveries: Vec<Delivery>,
     inbox: Inbox,
+    /// When a mark is next to be repeated, at the earliest.
+    remind_at: Instant,
+    /// How long a leg may leave its probes unanswered.
+    patience: Duration,
     last_channel: u32,
     last_peer: u64,
 }
@@ -57,21 +62,6 @@ struct Peer {
     session: u64,
     /// The target's own session, which changes when it has forgotten us.
     epoch: Option<u64>,
-}
-
-/// A leg to a target.
-struct Path {
-    connection: Connection,
-    /// Its target's place in `peers`.
-    peer: usize,
-    /// If it has refused a transfer: how full its queue was, and how much its media had sent.
-    refused_at: Option<(usize, u64)>,
-}
-
-impl AsMut<FlowLeg> for Path {
-    fn as_mut(&mut self) -> &mut FlowLeg {
-        &mut self.connection.leg
-    }
 }
 
 impl Initiator {
@@ -87,6 +77,8 @@ impl Initiator {
             hungry: VecDeque::new(),
             deliveries: Vec::new(),
             inbox: Inbox::new(),
+            remind_at: Instant::NEVER,
+            patience: Duration::ZERO,
             last_channel: 0,
             last_peer: 0,
         })
@@ -104,7 +96,7 @@ impl Initiator {
         control::introduce(&mut source, &mut self.paths, self.poller.clock.now());
         self.sources.insert(self.last_channel, source);
         self.hungry.reserve(self.sources.len());
-        self.name_rings();
+        self.brief_legs();
         self.wake(self.last_channel);
         id
     }
@@ -139,10 +131,18 @@ impl Initiator {
         if !(1..=MAX_LEGS).contains(&count) {
             return Err(Error::LegCount(count));
         }
+        let packets = || legs.iter().filter_map(|(_, media)| media.packets());
+        let (marking, groups) =
+            (packets().count() > 0, packets().filter(|packets| packets.group).count());
+        let sharing = self.options.mode != Mode::Duplicate;
+        if groups > 0 && (groups < count || sharing) {
+            return Err(Error::Group);
+        }
         let paths = legs.into_iter().enumerate().map(|(number, (address, media))| {
             let mut connection = Connection::new(media, address, &self.poller)?;
             connection.place = (number as u8, count as u8);
-            Ok(Path { connection, peer: self.peers.len(), refused_at: None })
+            (connection.leading, connection.probing) = (groups > 0, sharing && count > 1);
+            Ok(Path::new(connection, self.peers.len(), marking))
         });
         self.paths.append(&mut paths.collect::<Result<_, Error>>()?);
         self.last_peer += 1;
@@ -155,8 +155,9 @@ impl Initiator {
         for source in self.sources.values_mut() {
             source.routes.push(Route::default());
             source.cursors.resize(self.paths.len(), Position::default());
+            source.marks.resize(self.paths.len(), Default::default());
         }
-        self.name_rings();
+        self.brief_legs();
         self.poller.wake_at(Instant(0))?;
         Ok(PeerId(self.last_peer))
     }
@@ -173,6 +174,7 @@ impl Initiator {
         for source in self.sources.values_mut() {
             source.routes.remove(peer);
             source.cursors.drain(paths.clone());
+            source.marks.drain(paths.clone());
         }
         Ok(())
     }
@@ -251,10 +253,13 @@ impl Initiator {
     /// The state of every flow, target and leg.
     pub fn status(&self) -> Status {
         let legs = |peer| {
-            self.paths
-                .iter()
-                .filter(|path| path.peer == peer)
-                .map(|path| path.connection.status())
+            let own = self.paths.iter().filter(|path| path.peer == peer);
+            let skew = |path: &Path| path.connection.skew(own.clone().map(|path| &path.connection));
+            own.clone()
+                .map(|path| LegStatus {
+                    skew_us: skew(path).map(|skew| skew.as_micros() as u64),
+                    ..path.status()
+                })
                 .collect()
         };
         let peers: Vec<_> = self
@@ -318,15 +323,8 @@ impl Initiator {
     fn drop_source(&mut self, channel: u32) -> Option<Source> {
         self.paths.iter_mut().for_each(|path| feed::withdraw(path, channel, u64::MAX));
         let source = self.sources.remove(&channel);
-        self.name_rings();
+        self.brief_legs();
         source
-    }
-
-    fn name_rings(&mut self) {
-        for path in &mut self.paths {
-            let mut rings = self.sources.values().flat_map(|source| source.reader.large_payloads());
-            path.connection.leg.media_mut().set_rings(&mut rings);
-        }
     }
 
     fn owes(&self, peer: usize) -> bool {

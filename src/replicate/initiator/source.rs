@@ -5,9 +5,11 @@ use std::ops::Range;
 use twinlane_media::Instant;
 use twinlane_memory::{Gather, Shared};
 
-use crate::lizard::flow::{Describe, INDEX_LIMIT, Next, Offers, Position};
+use super::repair::Mark;
+use crate::lizard::flow::{Describe, INDEX_LIMIT, Next, Offers, Position, Repairs};
 use crate::replicate::{Error, Tally};
-use crate::ring::{AccessError, Essence, FlowReader, Grain, Signal, tai_now};
+use crate::ring::{AccessError, Essence, FlowKind, FlowReader, Grain, Signal, tai_now};
+use crate::transport::Priority;
 
 /// The most domains that a flow's route names; older ones are dropped.
 const MAX_HOPS: usize = 16;
@@ -21,6 +23,7 @@ pub struct Source {
     pub routes: Vec<Route>,
     /// What each leg sends next, unless its target is further.
     pub cursors: Vec<Position>,
+    pub marks: Vec<Mark>,
     /// Whether the channel is among the hungry ones.
     pub hungry: bool,
     /// Whether a leg has refused one of its transfers.
@@ -38,7 +41,7 @@ pub struct Source {
 }
 
 /// One flow to one target.
-#[derive(Clone, Debug, Default)]
+#[derive(Debug, Default)]
 pub struct Route {
     pub stage: Stage,
     /// How far the target had published when it last said so, even if it has restarted since.
@@ -52,6 +55,11 @@ pub struct Route {
     pub tally: Tally,
     pub latency: u32,
     pub delivered_at: Option<Instant>,
+    /// Made when something is first asked for.
+    pub repairs: Option<Box<Repairs>>,
+    /// For a group: when the flow is next described, and the furthest index that a member has reported.
+    pub describe_at: Instant,
+    pub reported: u64,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -96,7 +104,8 @@ impl Source {
             reader,
             channel,
             offers: Offers::default(),
-            routes: vec![Route::default(); peers],
+            routes: std::iter::repeat_with(Route::default).take(peers).collect(),
+            marks: vec![Mark::default(); paths],
             cursors: vec![Position::default(); paths],
             hungry: false,
             blocked: false,
@@ -110,6 +119,14 @@ impl Source {
             self.activity = (self.signal.commits(), Some(now));
         }
         self.activity.1.is_some_and(|at| now - at <= time)
+    }
+
+    pub fn priority(&self) -> Priority {
+        match self.reader.info().kind {
+            FlowKind::Audio => Priority::Fast,
+            FlowKind::Data => Priority::Nominal,
+            FlowKind::Video => Priority::Low,
+        }
     }
 
     pub fn owes(&self, peer: usize) -> bool {

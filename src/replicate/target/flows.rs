@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use twinlane_media::Instant;
-use twinlane_memory::{Gather, LiveView, Shared, SpanMut};
+use twinlane_memory::{LiveView, SpanMut};
 use uuid::Uuid;
 
 use super::builder::{Builder, Order};
@@ -87,8 +87,8 @@ pub struct Flows {
     /// The flow last checked for another writer.
     checked: Uuid,
     pub common: Common,
-    /// Those that remote writes may be under way to.
-    written: Vec<Uuid>,
+    /// Those that have timers.
+    busy: Vec<Uuid>,
     /// Whether [`rings`](Self::rings) may give others than before.
     pub rings_changed: bool,
 }
@@ -112,7 +112,7 @@ impl Flows {
                 arrivals: VecDeque::with_capacity(MAX_ARRIVALS),
                 revokers: Vec::new(),
             },
-            written: Vec::new(),
+            busy: Vec::new(),
             rings_changed: false,
         })
     }
@@ -153,8 +153,8 @@ impl Flows {
             self.dirty.push(*id);
         }
         let taken = take(&mut sink.filling(&mut self.common, now));
-        if sink.has_claims() && !self.written.contains(id) {
-            self.written.push(*id);
+        if sink.is_busy() && !self.busy.contains(id) {
+            self.busy.push(*id);
         }
         taken.map(Some)
     }
@@ -176,26 +176,25 @@ impl Flows {
     /// Forgets the writes of a leg whose epoch has ended.
     pub fn release_writer(&mut self, writer: Writer, now: Instant) {
         self.common.revokers.retain(|(own, _)| *own != writer);
-        self.with_written(now, |sink| sink.release(writer));
+        self.with_busy(now, |_, sink| sink.release(writer));
     }
 
-    /// Revokes the legs whose writes hold up a flow, and says when to call again.
-    pub fn revoke_overdue(&mut self, now: Instant) -> Instant {
-        let mut next = Instant::NEVER;
-        self.with_written(now, |sink| next = next.min(sink.revoke_overdue()));
-        next
-    }
-
-    fn with_written(&mut self, now: Instant, mut work: impl FnMut(&mut Filling<'_>)) {
-        self.written.retain(|id| {
-            let Some(Entry { sink: Some(sink), dirty, .. }) = self.entries.get_mut(id) else {
+    /// Lets `work` attend to each flow that has timers.
+    pub fn with_busy(
+        &mut self,
+        now: Instant,
+        mut work: impl FnMut(Option<Claim>, &mut Filling<'_>),
+    ) {
+        self.busy.retain(|id| {
+            let Some(Entry { sink: Some(sink), dirty, claim, .. }) = self.entries.get_mut(id)
+            else {
                 return false;
             };
-            work(&mut sink.filling(&mut self.common, now));
+            work(*claim, &mut sink.filling(&mut self.common, now));
             if !std::mem::replace(dirty, true) {
                 self.dirty.push(*id);
             }
-            sink.has_claims()
+            sink.is_busy()
         });
     }
 
@@ -403,16 +402,14 @@ impl Flows {
     }
 
     /// Yields each record that is due, with the peer that it is for and its payload.
-    pub fn replies(&mut self, mut send: impl FnMut(PeerId, Record, &Gather)) {
+    pub fn replies(&mut self, mut send: impl FnMut(PeerId, Record, &[u8])) {
         for (peer, refuse, reason) in self.unsent_refusals.drain(..) {
-            send(peer, refuse.into(), &Shared::from_owner(reason).into());
+            send(peer, refuse.into(), reason.as_bytes());
         }
         let mut report = |entry: &mut Entry, again| {
             entry.dirty = false;
             if let (Some(sink), Some(claim)) = (&mut entry.sink, entry.claim) {
-                sink.report(claim.channel, again, |record| {
-                    send(claim.peer, record, &Gather::new())
-                });
+                sink.report(claim.channel, again, |record| send(claim.peer, record, &[]));
             }
         };
         if std::mem::take(&mut self.report_all) {
@@ -455,7 +452,7 @@ impl Flows {
         };
         self.entries.insert(id, entry);
         self.dirty.reserve(self.entries.len());
-        self.written.reserve(self.entries.len());
+        self.busy.reserve(self.entries.len());
     }
 
     fn remove(&mut self, id: Uuid) -> Option<FlowWriter> {

@@ -5,28 +5,55 @@ use twinlane_media::stream::StreamError;
 use twinlane_media::{self as media, Instant, Media};
 
 use super::Target;
-use super::reception::Reception;
-use crate::lizard::flow::{DecodeError, Hello, Writer};
+use super::reception::{Brought, Origin, Reception};
+use crate::lizard::flow::{DecodeError, Hello, Lanes, Record, Writer};
 use crate::replicate::connection::{Connection, Fault};
 use crate::replicate::poller::Turn;
-use crate::replicate::{LegStatus, MAX_LEGS, PeerId};
+use crate::replicate::{LegStatus, MAX_LEGS, PacketStatus, PeerId};
+use crate::transport::Payload;
 
 pub struct Link {
     pub connection: Connection,
     pub peer: Option<PeerId>,
     /// Its name while it is in a session.
     writer: Writer,
-    bytes_first: u64,
+    brought: Brought,
 }
 
 impl Link {
     pub fn new(connection: Connection) -> Self {
-        Self { connection, peer: None, writer: Writer(0), bytes_first: 0 }
+        Self { connection, peer: None, writer: Writer(0), brought: Brought::default() }
     }
 
     pub fn status(&self) -> LegStatus {
-        LegStatus { bytes_first: self.bytes_first, ..self.connection.status() }
+        let (Brought { bytes_first, late, duplicate, repaired }, status) =
+            (self.brought, self.connection.status());
+        let packets = status.packets.map(|own| PacketStatus {
+            late,
+            duplicate: own.duplicate + duplicate,
+            repaired,
+            ..own
+        });
+        LegStatus { bytes_first, packets, ..status }
     }
+
+    fn is_of(&self, peer: PeerId) -> bool {
+        self.peer == Some(peer) && self.connection.joined
+    }
+}
+
+pub fn lanes(links: &[Link], peer: PeerId) -> Lanes {
+    let own = links.iter().filter(|link| link.is_of(peer)).map(|link| &link.connection);
+    let round_trip = own.clone().map(Connection::round_trip).min().unwrap_or_default();
+    let mut lanes = Lanes { round_trip, ..Lanes::default() };
+    own.clone().for_each(|connection| {
+        lanes.skews[usize::from(connection.place.0)] = connection.skew(own.clone())
+    });
+    lanes
+}
+
+fn send(link: &mut Link, now: Instant, record: Record, payload: &[u8]) {
+    link.connection.send(now, record, Payload::Borrowed(&&[payload][..]));
 }
 
 /// One initiator, for as long as it has a leg up.
@@ -48,9 +75,10 @@ impl Target {
         }
         link.connection.follow_link(now);
         let peer = link.peer.filter(|_| link.connection.joined);
-        let mut reception = Reception::new(&mut self.flows, peer, link.writer, now);
+        let (leg, group) = (link.connection.place.0, link.connection.is_group());
+        let origin = Origin { peer, leg, group, writer: link.writer };
+        let mut reception = Reception::new(&mut self.flows, origin, &mut link.brought, now);
         link.connection.poll(now, &mut reception);
-        link.bytes_first += reception.bytes_first;
         match (reception.error, reception.hello) {
             (Some(error @ DecodeError::Version(_)), _) => {
                 // Our own greeting tells the peer why, and the link then times out.
@@ -102,7 +130,7 @@ impl Target {
 
         let link = &mut self.links[place];
         (link.peer, link.connection.place) = (Some(peer), (hello.leg, hello.legs));
-        link.connection.join();
+        link.connection.join(now);
         self.last_writer += 1;
         link.writer = Writer(self.last_writer);
         self.flows
@@ -149,19 +177,49 @@ impl Target {
         }
     }
 
-    /// Sends what the flows have to say, on every leg of their sessions.
-    pub(super) fn reply(&mut self, now: Instant) {
+    /// Runs the timers of the flows, and says when to call again.
+    pub(super) fn attend(&mut self, now: Instant) -> Instant {
+        let mut next = Instant::NEVER;
+        self.flows.with_busy(now, |claim, sink| {
+            next = next.min(sink.revoke_overdue());
+            let Some((claim, session)) =
+                claim.and_then(|claim| Some((claim, self.sessions.get(&claim.peer)?)))
+            else {
+                return;
+            };
+            let lanes = lanes(&self.links, claim.peer);
+            let mut ask = |record, payload: &[u8]| {
+                self.links
+                    .iter_mut()
+                    .filter(|link| link.is_of(claim.peer))
+                    .for_each(|link| send(link, now, record, payload))
+            };
+            next = next.min(sink.chase(claim.channel, session.epoch, &lanes, &mut ask));
+        });
+        next
+    }
+
+    /// Sends what the flows have to say, on every leg of their sessions. `round` counts the regular
+    /// reports, in which alone the members of a group take turns to speak.
+    pub(super) fn reply(&mut self, now: Instant, round: Option<u64>) {
         if std::mem::take(&mut self.flows.rings_changed) {
             for link in &mut self.links {
                 link.connection.leg.media_mut().set_rings(&mut self.flows.rings(link.peer));
             }
         }
         self.flows.replies(|peer, record, payload| {
+            let own_turn = |link: &Link| {
+                let turn = round
+                    .zip(self.sessions.get(&peer))
+                    .map(|(round, session)| round.wrapping_add(session.epoch));
+                matches!(record, Record::Progress(_))
+                    && turn.is_some_and(|turn| turn.is_multiple_of(link.connection.crowd().into()))
+            };
             let links = self
                 .links
                 .iter_mut()
-                .filter(|link| link.peer == Some(peer) && link.connection.joined);
-            links.for_each(|link| link.connection.send(now, record, payload));
+                .filter(|link| link.is_of(peer) && (!link.connection.is_group() || own_turn(link)));
+            links.for_each(|link| send(link, now, record, payload));
         });
         for link in &mut self.links {
             link.connection.leg.flush(now);

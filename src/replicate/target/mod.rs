@@ -11,13 +11,13 @@ use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
-use twinlane_media::stream::Listener;
-use twinlane_media::{Instant, Media};
+use twinlane_media::Instant;
 use uuid::Uuid;
 
 use self::flows::Flows;
 use self::link::{Link, Session};
 use super::connection::Connection;
+use super::opening::{Listener, Opening};
 use super::poller::{Poller, Turn};
 use super::{
     BoxedMedia, Error, LegAddress, LegStatus, Options, PeerId, PeerStatus, Status, TargetInfo,
@@ -73,12 +73,15 @@ pub struct Target {
     options: Options,
     poller: Poller,
     listeners: Vec<(Listener, LegAddress)>,
+    /// What it listens on, and the groups that it has joined.
+    legs: Vec<LegAddress>,
     links: Vec<Link>,
     sessions: BTreeMap<PeerId, Session>,
     flows: Flows,
     /// Whether the listeners are left alone until the next tick, after a failure to accept.
     resting: bool,
     report_at: Instant,
+    reports: u64,
     last_peer: u64,
     last_writer: u64,
     rejected: u64,
@@ -106,10 +109,12 @@ impl Target {
             options,
             poller,
             listeners: Vec::new(),
+            legs: Vec::new(),
             links: Vec::new(),
             sessions: BTreeMap::new(),
             resting: false,
             report_at: Instant(0),
+            reports: 0,
             last_peer: 0,
             last_writer: 0,
             rejected: 0,
@@ -128,11 +133,17 @@ impl Target {
         self.flows.detach(source)
     }
 
-    /// Listens on one more leg, and returns its address, with the port that was chosen for 0.
+    /// Listens on one more leg or joins its group, and returns its address, with the port that was chosen for 0.
     pub fn listen(&mut self, leg: &LegAddress) -> Result<LegAddress, Error> {
-        let (listener, bound) = leg.listen(&self.options)?;
-        self.poller.watch(listener.as_fd())?;
-        self.listeners.push((listener, bound.clone()));
+        let (opening, bound) = leg.listen(&self.options)?;
+        match opening {
+            Opening::Member(media) => self.accept_over(bound.to_string(), media)?,
+            Opening::Listener(listener) => {
+                self.poller.watch(listener.as_fd())?;
+                self.listeners.push((listener, bound.clone()));
+            }
+        }
+        self.legs.push(bound.without_via());
         Ok(bound)
     }
 
@@ -144,7 +155,7 @@ impl Target {
 
     /// What an initiator needs to reach the legs that this target listens on.
     pub fn info(&self) -> TargetInfo {
-        self.listeners.iter().map(|(_, address)| address.clone()).collect()
+        self.legs.iter().cloned().collect()
     }
 
     /// Waits up to `timeout` for something to do, and does it. A zero timeout never blocks.
@@ -154,18 +165,19 @@ impl Target {
         for link in 0..self.links.len() {
             self.serve(link, turn);
         }
-        let overdue_at = self.flows.revoke_overdue(turn.now);
+        let overdue_at = self.attend(turn.now);
         self.close_links(turn.now);
         self.flows.collect_rings(turn.now, &self.poller);
         if turn.tick {
             self.flows.tick(turn.now);
-            if turn.now >= self.report_at {
-                self.report_at = turn.now + REPORT_INTERVAL;
-                self.flows.report_all();
-            }
         }
-        self.reply(turn.now);
-        let due = self.links.iter().map(|link| link.connection.leg.media().poll_at());
+        let reporting = turn.tick && turn.now >= self.report_at;
+        if reporting {
+            (self.report_at, self.reports) = (turn.now + REPORT_INTERVAL, self.reports + 1);
+            self.flows.report_all();
+        }
+        self.reply(turn.now, reporting.then_some(self.reports));
+        let due = self.links.iter().map(|link| link.connection.poll_at());
         self.poller.wake_at(due.fold(overdue_at, Instant::min))
     }
 
@@ -186,12 +198,19 @@ impl Target {
     /// The state of every flow, initiator and leg.
     pub fn status(&self) -> Status {
         let peer = |(id, session): (&PeerId, &Session)| {
+            let skews = link::lanes(&self.links, *id).skews;
             let leg = |(number, last): (usize, &LegStatus)| {
                 let link = self.links.iter().find(|link| {
                     link.peer == Some(*id) && usize::from(link.connection.place.0) == number
                 });
                 let now = link.map_or_else(|| last.clone(), Link::status);
-                LegStatus { connects: last.connects, last_fault: last.last_fault.clone(), ..now }
+                let skew_us = skews[number].map(|skew| skew.as_micros() as u64);
+                LegStatus {
+                    skew_us,
+                    connects: last.connects,
+                    last_fault: last.last_fault.clone(),
+                    ..now
+                }
             };
             PeerStatus::new(*id, session.legs.iter().enumerate().map(leg).collect())
         };
@@ -202,6 +221,7 @@ impl Target {
             peers,
             rejected: self.rejected,
             last_rejection: self.last_rejection.clone(),
+            stray: self.listeners.iter().map(|(listener, _)| listener.stray()).sum(),
         }
     }
 
@@ -212,11 +232,11 @@ impl Target {
                 .try_for_each(|(listener, _)| self.poller.watch(listener.as_fd()))?;
         }
         for place in 0..self.listeners.len() {
-            let (listener, own) = &self.listeners[place];
+            let (listener, own) = &mut self.listeners[place];
             if !self.poller.is_ready(listener.as_fd()) {
                 continue;
             }
-            let admitted = own.accept(listener).and_then(|leg| {
+            let admitted = own.accept(listener, turn.now).and_then(|leg| {
                 leg.map_or(Ok(()), |(name, media)| self.admit(name, media, turn.now))
             });
             if let Err(error) = admitted {
@@ -232,9 +252,10 @@ impl Target {
     }
 
     fn admit(&mut self, name: String, media: BoxedMedia, now: Instant) -> Result<(), Error> {
-        let strangers = self.links.iter().filter(|link| link.peer.is_none()).count();
+        let is_stranger = |link: &Link| link.peer.is_none() && !link.connection.is_group();
+        let strangers = self.links.iter().filter(|link| is_stranger(link)).count();
         if strangers >= MAX_STRANGERS || self.links.len() >= MAX_LINKS {
-            let Some(oldest) = self.links.iter_mut().find(|link| link.peer.is_none()) else {
+            let Some(oldest) = self.links.iter_mut().find(|link| is_stranger(link)) else {
                 self.reject(format!("{name}: the limit of {MAX_LINKS} connections is reached"));
                 return Ok(());
             };

@@ -3,13 +3,16 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use heapless::HistoryBuf;
+
 use twinlane_media::{Body, Instant, Revoker};
 use twinlane_memory::SpanMut;
 
 use super::Arrival;
 use crate::lizard::flow::{
-    Absence, Admission, Assembly, DecodeError, GrainMerge, GrainStore, Landed, Offer, Position,
-    Progress, Record, SampleMerge, SampleStore, Samples, Slices, Verdict, Writer,
+    Absence, Admission, Assembly, Chase, DecodeError, GrainMerge, GrainStore, Hole, Landed, Lanes,
+    Missing, Offer, Position, Progress, Record, SampleMerge, SampleStore, Samples, Sent, Slices,
+    Verdict, Writer,
 };
 use crate::replicate::{FlowState, FlowStatus, PeerStatus, Tally};
 use crate::ring::{Essence, FlowWriter, tai_now};
@@ -20,6 +23,10 @@ const MAX_WINDOW: u32 = 256;
 
 /// A remote write has this share of the history before another leg may write the same bytes.
 const PATIENCE: u32 = 32;
+
+/// The most holes in one request, which then fits any datagram, and the most requests at a time.
+const HOLES: usize = 96;
+const REQUESTS: usize = 32;
 
 /// What all sinks of a target share.
 pub struct Common {
@@ -39,8 +46,9 @@ enum Merge {
 pub struct Sink {
     merge: Merge,
     ring: Ring,
-    /// The position last reported.
-    reported: Option<Position>,
+    chase: Box<Chase>,
+    /// The position last reported, unless the initiator is to be told everything again.
+    reported: Option<Option<Position>>,
 }
 
 struct Ring {
@@ -49,11 +57,15 @@ struct Ring {
     latency: u32,
     bytes_copied: u64,
     delivered_at: Option<Instant>,
+    /// The latest grains or samples that were lost.
+    lost: HistoryBuf<Range<u64>, 32>,
 }
 
 /// A sink while it takes in a record.
 pub struct Filling<'a> {
     merge: &'a mut Merge,
+    chase: &'a mut Chase,
+    reported: &'a mut Option<Option<Position>>,
     store: Store<'a>,
 }
 
@@ -71,8 +83,14 @@ impl Sink {
             latency: 0,
             bytes_copied: 0,
             delivered_at: None,
+            lost: HistoryBuf::new(),
         };
-        Self { merge: Merge::Waiting { source_restarted: false }, ring, reported: None }
+        Self {
+            merge: Merge::Waiting { source_restarted: false },
+            ring,
+            chase: Box::default(),
+            reported: None,
+        }
     }
 
     pub fn writer(&self) -> &FlowWriter {
@@ -84,8 +102,10 @@ impl Sink {
         self.ring.writer
     }
 
-    pub fn has_claims(&self) -> bool {
+    /// Whether it has timers: for remote writes that are under way, or for what is missing.
+    pub fn is_busy(&self) -> bool {
         matches!(&self.merge, Merge::Grains(merge) if merge.has_claims())
+            || self.merge.position().is_some_and(|position| self.chase.is_behind(position))
     }
 
     /// Forgets all that is unfinished, for a new channel.
@@ -100,22 +120,17 @@ impl Sink {
     }
 
     pub fn filling<'a>(&'a mut self, common: &'a mut Common, now: Instant) -> Filling<'a> {
-        Filling { merge: &mut self.merge, store: Store { ring: &mut self.ring, common, now } }
+        let Self { merge, ring, chase, reported } = self;
+        Filling { merge, chase, reported, store: Store { ring, common, now } }
     }
 
     /// Says what is new, or with `again`, all that there is to say.
     pub fn report(&mut self, channel: u32, again: bool, mut send: impl FnMut(Record)) {
-        let position = match &mut self.merge {
-            Merge::Waiting { .. } => None,
-            Merge::Samples(merge) => Some(Position::at(merge.next())),
-            Merge::Grains(merge) => {
-                merge.questions(again, |index, slices| {
-                    send(Landed { channel, index, slices }.into())
-                });
-                Some(merge.position())
-            }
-        };
-        if std::mem::replace(&mut self.reported, position) != position || again {
+        let (position, again) = (self.merge.position(), again || self.reported.is_none());
+        if let Merge::Grains(merge) = &mut self.merge {
+            merge.questions(again, |index, slices| send(Landed { channel, index, slices }.into()));
+        }
+        if self.reported.replace(position) != Some(position) || again {
             let Position { index, slice: slices } = position.unwrap_or_default();
             let Ring { tally: Tally { delivered, invalid, lost }, latency, .. } = self.ring;
             let (begun, window) = (position.is_some(), self.ring.window());
@@ -143,11 +158,21 @@ impl Sink {
     }
 
     pub fn status(&self, peer: Option<&PeerStatus>, now: Instant) -> FlowStatus {
-        let Ring { writer, tally, latency, bytes_copied, delivered_at } = &self.ring;
+        let Ring { writer, tally, latency, bytes_copied, delivered_at, .. } = &self.ring;
         let state = FlowState::of(writer.info(), delivered_at.map(|at| now - at), peer);
         let status =
             FlowStatus::new(writer.info(), writer.definition().label(), state, *tally, *latency);
         FlowStatus { peer: peer.map(|peer| peer.id), bytes_copied: *bytes_copied, ..status }
+    }
+}
+
+impl Merge {
+    fn position(&self) -> Option<Position> {
+        match self {
+            Self::Waiting { .. } => None,
+            Self::Samples(merge) => Some(Position::at(merge.next())),
+            Self::Grains(merge) => Some(merge.position()),
+        }
     }
 }
 
@@ -178,6 +203,7 @@ impl Filling<'_> {
         let overlap = if source_restarted { 0 } else { info.capacity().into() };
         let first =
             ring.writer.resume_at().filter(|resume| *resume <= index + overlap).unwrap_or(index);
+        *self.chase = Chase::new(info.history());
         *self.merge = match info.essence {
             Essence::Grains(shape) => {
                 let assemblies = vec![Assembly::default(); ring.window() as usize].into();
@@ -191,6 +217,60 @@ impl Filling<'_> {
             }
         };
         self.skip_to(index, if source_restarted { Absence::Source } else { Absence::Lost });
+    }
+
+    /// Takes a leg's mark. A member of a group begins at the first that it gets.
+    pub fn mark(&mut self, leg: u8, sent: &Sent, group: bool) {
+        let position = Position { index: sent.index, slice: sent.slices };
+        if group {
+            self.begin(sent.index + u64::from(sent.slices > 0));
+        }
+        // A mark is repeated when the initiator has not heard what it waits for.
+        if self.merge.position().is_none()
+            || !self.chase.mark(leg.into(), position, sent.carriers, self.store.now)
+        {
+            *self.reported = None;
+        }
+    }
+
+    /// Gives up what is overdue, asks for what is missing, and says when to call again.
+    pub fn chase(
+        &mut self,
+        channel: u32,
+        asker: u64,
+        lanes: &Lanes,
+        send: &mut dyn FnMut(Record, &[u8]),
+    ) -> Instant {
+        let Some(published) = self.merge.position() else { return Instant::NEVER };
+        let (errand, next) = self.chase.next(self.store.now, published, lanes);
+        self.skip_to(errand.overdue, Absence::Lost);
+        if !errand.again.is_empty() {
+            *self.reported = None;
+        }
+        let index = self.merge.position().unwrap_or(published).index;
+        let mut ask = |holes: &mut dyn Iterator<Item = Hole>| {
+            for _ in 0..REQUESTS {
+                let some: heapless::Vec<_, HOLES> =
+                    holes.take(HOLES).map(|hole| hole.encode(index)).collect();
+                if some.is_empty() {
+                    break;
+                }
+                send(Missing { channel, asker, index }.into(), some.as_flattened().as_flattened());
+            }
+        };
+        for range in [errand.again, errand.new].into_iter().filter(|range| !range.is_empty()) {
+            match &*self.merge {
+                Merge::Waiting { .. } => {}
+                Merge::Grains(merge) => ask(&mut merge.holes(range)),
+                Merge::Samples(merge) => ask(&mut merge.holes(range.start.index..range.end.index)),
+            }
+        }
+        next
+    }
+
+    /// Whether a grain or sample has lately been given up.
+    pub fn has_lost(&self, index: u64) -> bool {
+        self.store.ring.lost.iter().any(|lost| lost.contains(&index))
     }
 
     /// Lands slices, from RX memory if `buffered`, and says how many bytes were new.
@@ -296,6 +376,7 @@ impl Store<'_> {
         let (tally, lost) = (&mut self.ring.tally, absence == Absence::Lost);
         let counter = if lost { &mut tally.lost } else { &mut tally.invalid };
         *counter = counter.saturating_add(indices.end - indices.start);
+        self.ring.lost.extend(lost.then(|| indices.clone()));
         self.announce(Arrival::Missing { flow: self.ring.writer.info().id, indices, lost });
     }
 }

@@ -1,0 +1,128 @@
+//! What an initiator has been asked to send again, and how much of that it may.
+
+use core::ops::Range;
+use core::time::Duration;
+
+use twinlane_media::Instant;
+
+use super::Hole;
+use super::coverage::Coverage;
+
+/// The most askers that are told apart. Each of the others takes the place of one.
+const ASKERS: usize = 512;
+
+/// The requests for one flow, from one target or from the members of a group.
+///
+/// A place is a byte of a grain. In audio it is a sample, with an offset of 0.
+#[derive(Debug)]
+pub struct Repairs {
+    wanted: Coverage<(u64, u32)>,
+    /// What has just been granted, so that a request on several legs or from several members counts once.
+    recent: Coverage<(u64, u32)>,
+    recent_until: Instant,
+    /// The bytes that were sent for the first time, which pay for repairs.
+    earned: u64,
+    offered: u64,
+    /// The most bytes that can be saved up.
+    savings: u64,
+    /// For all, and for each member: the value of `earned` by which its repairs are paid for.
+    paid_at: u64,
+    members: Option<alloc::vec::Vec<(u64, u64)>>,
+}
+
+impl Repairs {
+    /// For a flow whose history holds `ring_bytes`.
+    pub fn new(ring_bytes: u64, group: bool) -> Self {
+        let (wanted, recent) = Default::default();
+        let members = group.then(|| alloc::vec::Vec::with_capacity(ASKERS));
+        Self {
+            wanted,
+            recent,
+            recent_until: Instant(0),
+            earned: 0,
+            offered: 0,
+            savings: ring_bytes,
+            paid_at: 0,
+            members,
+        }
+    }
+
+    /// Counts what has been offered up to `index`, in grains or samples of `unit` bytes.
+    pub fn earn(&mut self, index: u64, unit: u64) {
+        let new = index.saturating_sub(core::mem::replace(&mut self.offered, index));
+        self.earned += new.saturating_mul(unit).min(2 * self.savings);
+    }
+
+    /// Takes a request. `sample_size` is that of all channels for audio, and `memory` how long
+    /// another request for the same is taken for a copy of this one.
+    pub fn request(
+        &mut self,
+        asker: u64,
+        holes: impl Iterator<Item = Hole>,
+        sample_size: Option<u64>,
+        now: Instant,
+        memory: Duration,
+    ) {
+        if now >= self.recent_until {
+            self.recent.clear();
+            self.recent_until = now + memory;
+        }
+        for Hole { index, range: Range { mut start, end } } in holes {
+            let place =
+                |at| if sample_size.is_some() { (index + u64::from(at), 0) } else { (index, at) };
+            while start < end {
+                let (granted, until) = self.recent.run(place(start)..place(end));
+                let len = if sample_size.is_some() {
+                    (until.0 - place(start).0) as u32
+                } else {
+                    until.1 - start
+                };
+                if !granted {
+                    if !self.spend(asker, u64::from(len) * sample_size.unwrap_or(1)) {
+                        return;
+                    }
+                    self.recent.insert(place(start)..until);
+                    self.wanted.insert(place(start)..until);
+                }
+                start += len;
+            }
+        }
+    }
+
+    /// The oldest that is still to be sent.
+    pub fn next(&self) -> Option<Range<(u64, u32)>> {
+        self.wanted.first()
+    }
+
+    /// All before this place has been sent, or need not be.
+    pub fn done_before(&mut self, place: (u64, u32)) {
+        self.wanted.forget_before(place);
+    }
+
+    /// One target gets a byte for every two. A group gets one for every two and a half, and a member one for every four.
+    fn spend(&mut self, asker: u64, bytes: u64) -> bool {
+        let Self { earned, savings, paid_at, members, .. } = self;
+        let debt = |paid_at: u64| paid_at.saturating_sub(*earned);
+        let (mut limit, mut price) = (*savings, bytes * 2);
+        if let Some(members) = members {
+            let own =
+                members.iter().position(|(member, _)| *member == asker).unwrap_or_else(|| {
+                    members.retain(|(_, paid_at)| debt(*paid_at) > 0);
+                    members.truncate(ASKERS - 1);
+                    members.push((asker, 0));
+                    members.len() - 1
+                });
+            let own = &mut members[own].1;
+            // Members that ask for much leave half of the savings to those that do not.
+            (limit, price) =
+                (if debt(*own) > *savings / 4 { *savings / 2 } else { *savings }, bytes * 5 / 2);
+            if debt(*own) > *savings || debt(*paid_at) > limit {
+                return false;
+            }
+            *own = *earned + debt(*own) + bytes * 4;
+        }
+        let granted = debt(*paid_at) <= limit;
+        *paid_at = *earned + debt(*paid_at) + if granted { price } else { 0 };
+        granted
+    }
+}
