@@ -12,6 +12,7 @@ use super::info::{Info, Rules, socket_address};
 use super::library::keeping_signals;
 use super::memory::Memory;
 use super::operations::Operations;
+use super::turns::Turns;
 use super::{FabricError, Provider, sys};
 use crate::tcp;
 
@@ -46,6 +47,7 @@ pub struct Endpoint<T> {
     fabric: Handle<*const sys::FabricOps>,
     pub(super) operations: Operations<T>,
     pub(super) peer: u64,
+    pub(super) turns: Option<Turns>,
     pub info: Info,
     pub rules: Rules,
 }
@@ -94,6 +96,7 @@ impl<T> Endpoint<T> {
                 fabric,
                 operations,
                 peer,
+                turns: None,
                 info,
                 rules,
             })
@@ -245,6 +248,7 @@ impl<T> Endpoint<T> {
     /// Removes the file of an shm endpoint whose only peer has it mapped, as a process that is killed
     /// would leave it behind.
     pub fn unlink(&self) {
+        self.turns.iter().for_each(Turns::unlink);
         let name =
             self.name().ok().filter(|_| self.info.provider == Provider::Shm).unwrap_or_default();
         if let Some(file) =
@@ -256,7 +260,7 @@ impl<T> Endpoint<T> {
 
     /// Ends the connection, and drops all that is posted.
     pub fn disconnect(&mut self) {
-        self.active = None;
+        (self.active, self.turns) = (None, None);
         self.discard_completions();
         self.operations.clear();
     }

@@ -24,6 +24,7 @@ mod rings;
 mod setup;
 mod socket;
 mod sys;
+mod turns;
 mod wire;
 
 pub use self::error::FabricError;

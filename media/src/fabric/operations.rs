@@ -166,7 +166,7 @@ impl<T> Endpoint<T> {
             |confirmed| sys::COMPLETION | if confirmed { sys::DELIVERY_COMPLETE } else { 0 };
         // SAFETY: spans are laid out as `iovec`. Their bytes and the context stay where they are
         // until the operation completes or the endpoint closes.
-        let result = unsafe {
+        let result = self.in_turn(|| unsafe {
             match *destination {
                 Destination::Message { confirmed } => {
                     let message = sys::Msg { iov, desc, iov_count, addr, context, data: 0 };
@@ -194,7 +194,7 @@ impl<T> Endpoint<T> {
                     ((*active.tables().rma).writemsg)(active.fid(), &message, flags)
                 }
             }
-        };
+        });
         drop(spans);
         let posted = self.accepted("posting a transfer", result)?;
         if let Some((parts, _, tag)) = next.take_if(|_| posted) {
@@ -285,7 +285,7 @@ impl<T> Endpoint<T> {
         // SAFETY: there is room for the entries and the words, and error data is used at once.
         unsafe {
             let ops = &**self.completions.tables();
-            let count = (ops.read)(queue, entries.as_mut_ptr(), entries.len());
+            let count = self.in_turn(|| (ops.read)(queue, entries.as_mut_ptr(), entries.len()));
             if count != -(sys::EAVAIL as isize) {
                 return Ok(if self.accepted("fi_cq_read", count)? { count as usize } else { 0 });
             }
@@ -303,6 +303,14 @@ impl<T> Endpoint<T> {
                 reason = format!("{reason} ({})", text(detail));
             }
             Err(FabricError::Completion(reason))
+        }
+    }
+
+    /// Makes a call that takes a lock which the peer shares, or says to try again.
+    fn in_turn(&self, call: impl FnOnce() -> isize) -> isize {
+        match &self.turns {
+            Some(turns) => turns.take(call).unwrap_or(-libc::EAGAIN as isize),
+            None => call(),
         }
     }
 

@@ -15,6 +15,7 @@ use super::library::version_text;
 use super::memory::blame_limit;
 use super::neighbours::Neighbour;
 use super::outbound::{ENVELOPE, Outbound, Purpose};
+use super::turns::Turns;
 use super::wire::{self, Side, Terms};
 use super::{Config, FabricError, Provider, random};
 use crate::Limits;
@@ -222,6 +223,9 @@ impl Setup {
             }
             let Some(peer) = self.peer.take_if(|_| self.connected) else { return Ok(None) };
             endpoint.stop_listening();
+            if own.provider == Provider::Shm && own.library >> 16 < 2 {
+                endpoint.turns = Some(Turns::open(own.token ^ peer.token)?);
+            }
             let max_write = own.max_write.min(peer.max_write) as usize;
             let limits = Limits {
                 placement: resources.limits.placement.filter(|_| max_write > 0),
