@@ -37,6 +37,8 @@ pub struct Outbound {
     peer: Terms,
     gather: usize,
     pub confirm: bool,
+    /// Whether it sends a first message even if it has nothing to say.
+    pub greets: bool,
     /// The messages that the peer has receives for.
     credits: usize,
     /// The receives that were posted again since the peer was last told, and how many are worth a message.
@@ -60,6 +62,7 @@ impl Outbound {
             envelopes,
             gather,
             confirm: false,
+            greets: false,
             credits: peer.depth as usize,
             peer,
             owed: 0,
@@ -169,7 +172,8 @@ impl Outbound {
         self.refill(items, counters);
         let first =
             self.carried.as_ref().filter(|item| !item.is_placed() || self.free_offer().is_some());
-        if first.is_none() && self.replies.is_empty() && self.owed < self.owed_at_most {
+        let greets = self.greets && self.posted == 0;
+        if first.is_none() && self.replies.is_empty() && self.owed < self.owed_at_most && !greets {
             return None;
         }
         let copied = first.filter(|item| !item.is_placed() && self.gathered(item).is_none());

@@ -231,6 +231,10 @@ impl Setup {
                 placement: resources.limits.placement.filter(|_| max_write > 0),
                 ..resources.limits
             };
+            // A first message lets the peer remove its files. Within one process, libfabric 2.6
+            // crashes on a long message to the end that spoke first, so that is left to the user.
+            let here = format!("fi_shm://{}:", std::process::id());
+            let greets = own.provider == Provider::Shm && !peer.name.starts_with(here.as_bytes());
             let mut outbound = Outbound::new(
                 limits,
                 resources.envelopes.clone(),
@@ -240,6 +244,7 @@ impl Setup {
             );
             // On shm it is so anyway, and to ask for it crashes libfabric 2.6.
             outbound.confirm = resources.config.confirm && own.provider != Provider::Shm;
+            outbound.greets = greets;
             let inbound = Inbound::new(resources.staging.clone(), max_write);
             Ok(Some(Connection::new(
                 outbound,
