@@ -167,7 +167,13 @@ impl Fabric {
             (Some(side), Stage::Apart(_)) => {
                 self.fault = side.fault().map(loss).or(self.fault.take())
             }
-            (Some(_), Stage::Meeting(..)) if self.dialled => return Err(FabricError::Garbage),
+            // A plain tcp leg does this, and so does a peer that is just ending.
+            (Some(_), Stage::Meeting(..)) if self.dialled => {
+                return Err(FabricError::Connect(
+                    "the peer hung up; if it is running, both ends of a leg must be fabric legs"
+                        .into(),
+                ));
+            }
             // What the peer sent before it went is still to be read.
             (Some(_), Stage::Up(connection)) if was_up || !connection.drained => {}
             (Some(side), Stage::Meeting(..) | Stage::Up(_)) => {

@@ -292,7 +292,10 @@ impl<T> Endpoint<T> {
             let (mut error, mut words) = (sys::CqError::default(), [0; 256]);
             library.check("fi_cq_readerr", (ops.readerr)(queue, &mut error, 0) as i32)?;
             let mut reason = library.describe(error.err);
-            if error.prov_errno != 0 {
+            if error.err == libc::ECANCELED {
+                // Nothing here cancels, and the tcp provider's detail is whatever `errno` last held.
+                reason = "the connection has ended".into();
+            } else if error.prov_errno != 0 {
                 let detail = (ops.strerror)(
                     queue,
                     error.prov_errno,
