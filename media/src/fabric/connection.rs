@@ -4,9 +4,8 @@ use std::collections::VecDeque;
 use std::iter;
 use std::time::Duration;
 
-use twinlane_memory::{Pool, Shared};
+use twinlane_memory::{Pool, Shared, View};
 
-use super::FabricError;
 use super::endpoint::Endpoint;
 use super::gate::Gate;
 use super::inbound::Inbound;
@@ -14,6 +13,7 @@ use super::operations::{BATCH, Completion};
 use super::outbound::{Outbound, Purpose};
 use super::rings::Rings;
 use super::wire::{self, Grant, Side, Terms};
+use super::{FabricError, Provider};
 use crate::{Counters, Instant, Receiver, TxItem};
 
 /// How soon to look again at what no descriptor will announce.
@@ -138,6 +138,14 @@ impl Connection {
             }
             Ok(())
         })
+    }
+
+    /// On shm the peer fetches a write itself, even after this end has given up and let go of it.
+    /// A ring is judged afterwards, but another media's block would pass with what it holds by then.
+    pub fn may_lend(&self, view: &View) -> bool {
+        self.own.provider != Provider::Shm
+            || self.outbound.limits.placement.is_none()
+            || view.as_bytes().is_none()
     }
 
     /// Takes a frame of the side channel.

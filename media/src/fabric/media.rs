@@ -298,7 +298,8 @@ impl Media for Fabric {
                 .with(|endpoint| Ok(endpoint.memory.descriptor(view.span()).is_some()))
         };
         self.resources.tx.contains(view.span())
-            || matches!(&self.stage, Stage::Up(connection) if !connection.local_registration || matches!(registered(), Ok(true)))
+            || matches!(&self.stage, Stage::Up(connection) if connection.may_lend(view)
+                && (!connection.local_registration || matches!(registered(), Ok(true))))
     }
 
     fn set_rings(&mut self, rings: &mut dyn Iterator<Item = LiveView>) {
