@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use common::command::*;
 use common::*;
+use rustix::process::Signal;
 use serde_json::Value;
 
 #[test]
@@ -100,6 +101,34 @@ fn either_end_can_be_killed_and_started_again() {
         }
         [sender, receiver].into_iter().for_each(|end| drop(end.stop().success()));
     }
+}
+
+#[test]
+#[ignore = "needs libfabric"]
+fn a_receiver_that_stops_in_mid_copy_on_shm_does_not_stop_the_sender() {
+    let (here, there) = (Scratch::roomy(), Scratch::roomy());
+    let _writers = ["1080p50", "audio2 --batch 48"]
+        .map(|flow| twinlane(&format!("write --pattern --flow {flow} --domain {}", here.text())));
+    let receiver = twinlane(&format!(
+        "receive --json --domain {} --leg fabric+shm://127.0.0.1:0",
+        there.text()
+    ));
+    let sender =
+        twinlane(&format!("send --json --domain {} --to {}", here.text(), receiver.legs()));
+    sender.status(|status| all_flows(status, 2, "unprotected"));
+    let sleeps = || {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", sender.id()));
+        status.unwrap().lines().find(|line| line.starts_with("voluntary")).unwrap().to_owned()
+    };
+    for round in 0..60 {
+        std::thread::sleep(Duration::from_millis(10 + round % 20));
+        receiver.signal(Signal::STOP);
+        std::thread::sleep(Duration::from_millis(10));
+        let before = sleeps();
+        eventually(|| (sleeps() != before).then_some(()));
+        receiver.signal(Signal::CONT);
+    }
+    [sender, receiver].into_iter().for_each(|end| drop(end.stop().success()));
 }
 
 #[test]

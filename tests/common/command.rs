@@ -90,6 +90,10 @@ impl Process {
         eventually(|| self.lines().iter().any(|line| line.contains(text)).then_some(()));
     }
 
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
