@@ -18,6 +18,21 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// The name by which to reach a peer that will also send, with this `library` version.
+///
+/// libfabric 2.6 finds a neighbour by its name, and then omits to note where that is mapped. So the
+/// end that spoke first crashes on a long message. With a slash before it, the name is of the same
+/// file, but is not found: each end then maps the other and introduces itself, as to another process.
+pub fn alias(name: &[u8], library: u32) -> Vec<u8> {
+    let here = format!("{}:", std::process::id());
+    match name.strip_prefix(b"fi_shm://") {
+        Some(file) if library >> 16 >= 2 && file.starts_with(here.as_bytes()) => {
+            [b"fi_shm:///", file].concat()
+        }
+        _ => name.into(),
+    }
+}
+
 /// An endpoint that closes when it is dropped, or else with the last of its neighbours.
 pub struct Neighbour<T: Send + 'static> {
     endpoint: Option<Endpoint<T>>,

@@ -13,7 +13,7 @@ use super::inbound::{GRANTS, Inbound, STAGING};
 use super::info::{Info, Query, socket_address};
 use super::library::version_text;
 use super::memory::blame_limit;
-use super::neighbours::Neighbour;
+use super::neighbours::{Neighbour, alias};
 use super::outbound::{ENVELOPE, Outbound, Purpose};
 use super::turns::Turns;
 use super::wire::{self, Side, Terms};
@@ -189,7 +189,8 @@ impl Setup {
                     ));
                 }
                 endpoint.approach(&peer.name);
-                endpoint.connect(&peer.name, &peer.token.to_le_bytes(), self.ends.via)?;
+                let password = peer.token.to_le_bytes();
+                endpoint.connect(&alias(&peer.name, own.library), &password, self.ends.via)?;
                 let name =
                     if own.provider.is_connected() { Vec::new() } else { endpoint.name()? };
                 self.peer = Some(peer);
@@ -198,7 +199,8 @@ impl Setup {
             (Side::Terms(peer), false, Some(own), None) => {
                 self.check(own, &peer)?;
                 if !own.provider.is_connected() {
-                    resources.gate.with(|endpoint| endpoint.connect(&peer.name, &[], None))?;
+                    let name = alias(&peer.name, own.library);
+                    resources.gate.with(|endpoint| endpoint.connect(&name, &[], None))?;
                 }
                 self.peer = Some(peer);
                 Ok(None)
@@ -231,10 +233,6 @@ impl Setup {
                 placement: resources.limits.placement.filter(|_| max_write > 0),
                 ..resources.limits
             };
-            // A first message lets the peer remove its files. Within one process, libfabric 2.6
-            // crashes on a long message to the end that spoke first, so that is left to the user.
-            let here = format!("fi_shm://{}:", std::process::id());
-            let greets = own.provider == Provider::Shm && !peer.name.starts_with(here.as_bytes());
             let mut outbound = Outbound::new(
                 limits,
                 resources.envelopes.clone(),
@@ -244,7 +242,8 @@ impl Setup {
             );
             // On shm it is so anyway, and to ask for it crashes libfabric 2.6.
             outbound.confirm = resources.config.confirm && own.provider != Provider::Shm;
-            outbound.greets = greets;
+            // A first message lets the peer remove its files.
+            outbound.greets = own.provider == Provider::Shm;
             let inbound = Inbound::new(resources.staging.clone(), max_write);
             Ok(Some(Connection::new(
                 outbound,
