@@ -84,9 +84,10 @@ fn the_command_takes_the_demos_flags_and_each_form_of_target_info() {
         for (number, form) in [json, base64, format!("@{}", site.info_file())].iter().enumerate() {
             let initiator = site.initiator(&format!("{initiator}{number} -t {form}"));
             site.carries();
-            initiator.stop().success();
+            assert!(initiator.stop().success().errors.contains(" lost"));
         }
-        assert!(target.stop().success().errors.contains(" delivered, 0 invalid"));
+        let errors = target.stop().success().errors;
+        assert!(errors.trim_end().ends_with(" delivered, 0 invalid"), "{errors}");
     }
 }
 

@@ -66,10 +66,9 @@ impl Mxl {
         } else {
             self.receive(&domain, &binding, &mut journal)
         }?;
-        log(format_args!(
-            "{} delivered, {} invalid, {} lost",
-            tally.delivered, tally.invalid, tally.lost
-        ));
+        // A target is not told what its initiator has skipped.
+        let lost = if self.initiator { format!(", {} lost", tally.lost) } else { String::new() };
+        log(format_args!("{} delivered, {} invalid{lost}", tally.delivered, tally.invalid));
         let failed = !process::interrupted() && tally == Tally::default() && journal.last.is_some();
         ensure!(!failed, "nothing was transferred: {}", journal.last.unwrap_or_default());
         Ok(())
