@@ -13,8 +13,9 @@ use super::inbound::{GRANTS, Inbound, STAGING};
 use super::info::{Info, Query, socket_address};
 use super::library::version_text;
 use super::memory::blame_limit;
-use super::neighbours::Neighbour;
+use super::neighbours::{Neighbour, alias};
 use super::outbound::{ENVELOPE, Outbound, Purpose};
+use super::turns::Turns;
 use super::wire::{self, Side, Terms};
 use super::{Config, FabricError, Provider, random};
 use crate::Limits;
@@ -184,7 +185,8 @@ impl Setup {
                     ));
                 }
                 endpoint.approach(&peer.name);
-                endpoint.connect(&peer.name, &peer.token.to_le_bytes(), self.ends.via)?;
+                let password = peer.token.to_le_bytes();
+                endpoint.connect(&alias(&peer.name, own.library), &password, self.ends.via)?;
                 let name =
                     if own.provider.is_connected() { Vec::new() } else { endpoint.name()? };
                 self.peer = Some(peer);
@@ -193,7 +195,8 @@ impl Setup {
             (Side::Terms(peer), false, Some(own), None) => {
                 self.check(own, &peer)?;
                 if !own.provider.is_connected() {
-                    resources.gate.with(|endpoint| endpoint.connect(&peer.name, &[], None))?;
+                    let name = alias(&peer.name, own.library);
+                    resources.gate.with(|endpoint| endpoint.connect(&name, &[], None))?;
                 }
                 self.peer = Some(peer);
                 Ok(None)
@@ -218,6 +221,9 @@ impl Setup {
             }
             let Some(peer) = self.peer.take_if(|_| self.connected) else { return Ok(None) };
             endpoint.stop_listening();
+            if own.provider == Provider::Shm && own.library >> 16 < 2 {
+                endpoint.turns = Some(Turns::open(own.token ^ peer.token)?);
+            }
             let max_write = own.max_write.min(peer.max_write) as usize;
             let limits = Limits {
                 placement: resources.limits.placement.filter(|_| max_write > 0),
@@ -232,6 +238,8 @@ impl Setup {
             );
             // On shm it is so anyway, and to ask for it crashes libfabric 2.6.
             outbound.confirm = resources.config.confirm && own.provider != Provider::Shm;
+            // A first message lets the peer remove its files.
+            outbound.greets = own.provider == Provider::Shm;
             let inbound = Inbound::new(resources.staging.clone(), max_write);
             Ok(Some(Connection::new(
                 outbound,
