@@ -197,7 +197,21 @@ fn bad_input_names_its_cause_and_fails() {
             format!("send --domain {path} --flow {live} --to tcp://{port} --seconds 1.3"),
             "no receiver ever answered",
         ),
-        (format!("send --domain {path} --to udp://{port}"), "must start with tcp:// or local://"),
+        (
+            format!("send --domain {path} --to sctp://{port}"),
+            "must start with tcp://, udp://, local://",
+        ),
+        (format!("send --domain {path} --to udp://{port}?mtu=576"), "`mtu` must be 1280 to 9000"),
+        (format!("send --domain {path} --to udp://[::1]:5000"), "udp legs need IPv4"),
+        (format!("send --domain {path} --to udp://239.1.1.1:5000"), "--trusted-network"),
+        (
+            format!("receive --trusted-network --domain {path} --leg udp://239.1.1.1:5000"),
+            "needs ?via=ADDRESS",
+        ),
+        (
+            format!("send --domain {path} --to udp://{port} --mode both"),
+            "duplicate, standby, stripe",
+        ),
         (format!("receive --domain {path} --leg tcp://{port}"), "Address already in use"),
         (format!("receive --domain {path} --leg tcp://0.0.0.0:0"), "--trusted-network"),
     ];

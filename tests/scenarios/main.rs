@@ -4,7 +4,11 @@
 mod common;
 
 mod audio;
+mod datagrams;
+mod groups;
+mod hub;
 mod legs;
+mod modes;
 mod restart;
 mod rig;
 mod rings;

@@ -7,14 +7,17 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Duration;
 
+use twinlane::media::Limits;
+use twinlane::media::channel::{Channel, Role};
 use twinlane::media::fault::{Control, Faulty};
 use twinlane::media::sim::{Cable, Config};
 use twinlane::replicate::{
-    Arrival, BoxedMedia, Clock, FlowState, Initiator, LegStatus, Options, Tally, Target,
+    Arrival, BoxedMedia, Clock, FlowState, Initiator, LegStatus, Mode, Options, Tally, Target,
 };
 use twinlane::ring::{Essence, FlowInfo, FlowReader, FlowWriter, Uuid};
 
 use crate::common::*;
+use crate::hub::Hub;
 
 const STEP: Duration = Duration::from_micros(250);
 /// The TAI time at which every simulation starts.
@@ -30,6 +33,9 @@ pub struct Rig {
     /// None while it is dead.
     pub initiator: Option<Initiator>,
     pub stations: Vec<Station>,
+    /// The groups that all stations are members of, if they have no legs.
+    pub hubs: Vec<Hub>,
+    mode: Mode,
     clock: Clock,
     elapsed: Duration,
 }
@@ -60,6 +66,49 @@ pub struct Leg {
     /// Faults towards the target, and back.
     pub out: Control,
     pub back: Control,
+    /// Whether a channel runs on the cable.
+    pub datagrams: bool,
+}
+
+impl Leg {
+    pub fn stream(config: Config) -> Self {
+        Self {
+            cable: Cable::new(config),
+            out: Control::default(),
+            back: Control::default(),
+            datagrams: false,
+        }
+    }
+
+    /// Ethernet with an MTU of 1500.
+    pub fn wire(latency: Duration) -> Config {
+        Config {
+            limits: Limits::of(1472, 1, None),
+            latency,
+            in_flight: 4 << 20,
+            ..Config::default()
+        }
+    }
+
+    pub fn datagrams(latency: Duration) -> Self {
+        Self::datagrams_on(Self::wire(latency))
+    }
+
+    pub fn datagrams_on(config: Config) -> Self {
+        Self { datagrams: true, ..Self::stream(config) }
+    }
+
+    /// Loses this share at random, in both directions.
+    pub fn lose(&self, loss: f64) {
+        (self.out.faults().loss, self.back.faults().loss) = (loss, loss);
+    }
+
+    fn plug(&self, role: Role, number: usize) -> BoxedMedia {
+        let (faults, seed) =
+            if role == Role::Dialer { (&self.out, number) } else { (&self.back, number + 8) };
+        let end: BoxedMedia = Box::new(Faulty::new(self.cable.end(), faults.clone(), seed as u64));
+        if self.datagrams { Box::new(Channel::new(end, role).unwrap()) } else { end }
+    }
 }
 
 /// What has arrived of a flow.
@@ -79,19 +128,38 @@ impl Rig {
     }
 
     pub fn build(presets: &[&str], stations: Vec<(Scratch, Vec<Config>)>) -> Self {
-        let station = |(domain, cables): (Scratch, Vec<Config>)| {
-            let leg = |config| Leg {
-                cable: Cable::new(config),
-                out: Control::default(),
-                back: Control::default(),
-            };
-            Station {
-                domain,
-                target: None,
-                stopped: false,
-                legs: cables.into_iter().map(leg).collect(),
-                seen: BTreeMap::new(),
-            }
+        let stations = stations
+            .into_iter()
+            .map(|(domain, cables)| (domain, cables.into_iter().map(Leg::stream).collect()));
+        Self::assemble(presets, Mode::Duplicate, stations.collect(), 0)
+    }
+
+    /// One target.
+    pub fn over(presets: &[&str], mode: Mode, legs: Vec<Leg>) -> Self {
+        Self::assemble(presets, mode, vec![(Scratch::new(), legs)], 0)
+    }
+
+    pub fn group(presets: &[&str], members: usize, hubs: usize) -> Self {
+        Self::assemble(
+            presets,
+            Mode::Duplicate,
+            (0..members).map(|_| (Scratch::new(), Vec::new())).collect(),
+            hubs,
+        )
+    }
+
+    fn assemble(
+        presets: &[&str],
+        mode: Mode,
+        stations: Vec<(Scratch, Vec<Leg>)>,
+        hubs: usize,
+    ) -> Self {
+        let station = |(domain, legs)| Station {
+            domain,
+            target: None,
+            stopped: false,
+            legs,
+            seen: BTreeMap::new(),
         };
         let (here, stations) = (Scratch::new(), stations.into_iter().map(station).collect());
         let mut rig = Self {
@@ -99,6 +167,8 @@ impl Rig {
             sources: Vec::new(),
             initiator: None,
             stations,
+            hubs: (0..hubs).map(|_| Hub::default()).collect(),
+            mode,
             clock: Clock::manual(),
             elapsed: ms(0),
         };
@@ -114,29 +184,42 @@ impl Rig {
     }
 
     pub fn options(&self) -> Options {
-        Options { clock: self.clock.clone(), ..Options::default() }
+        Options { clock: self.clock.clone(), mode: self.mode, ..Options::default() }
     }
 
     pub fn start_target(&mut self, station: usize) {
-        let options = self.options();
+        let (options, groups) = (self.options(), self.join(station + 1, Role::Member));
         let station = &mut self.stations[station];
         station.target = None;
         let mut target = Target::new(station.domain.clone(), options).unwrap();
         for (number, leg) in station.legs.iter().enumerate() {
-            target.accept_over(number.to_string(), plug(&leg.cable, &leg.back, number)).unwrap();
+            target.accept_over(number.to_string(), leg.plug(Role::Acceptor, number)).unwrap();
         }
+        groups.into_iter().for_each(|(name, media)| target.accept_over(name, media).unwrap());
         station.target = Some(target);
+    }
+
+    fn join(&self, port: usize, role: Role) -> Vec<(String, BoxedMedia)> {
+        let channel = |number: usize| {
+            Channel::new(self.hubs[number].port(port, (port * 8 + number) as u64), role).unwrap()
+        };
+        (0..self.hubs.len())
+            .map(|number| (number.to_string(), Box::new(channel(number)) as _))
+            .collect()
     }
 
     pub fn start_initiator(&mut self) {
         self.initiator = None;
         let mut initiator = Initiator::new(self.options()).unwrap();
-        for station in &self.stations {
+        if !self.hubs.is_empty() {
+            initiator.add_target_over(self.join(0, Role::Source)).unwrap();
+        }
+        for station in self.stations.iter().filter(|station| !station.legs.is_empty()) {
             let legs = station
                 .legs
                 .iter()
                 .enumerate()
-                .map(|(number, leg)| (number.to_string(), plug(&leg.cable, &leg.out, number)));
+                .map(|(number, leg)| (number.to_string(), leg.plug(Role::Dialer, number)));
             initiator.add_target_over(legs.collect()).unwrap();
         }
         for source in &self.sources {
@@ -230,6 +313,11 @@ impl Rig {
         self.initiator.as_ref().unwrap().status().peers.remove(0).legs
     }
 
+    /// And as that target does.
+    pub fn far_legs(&self) -> Vec<LegStatus> {
+        self.stations[0].target.as_ref().unwrap().status().peers.remove(0).legs
+    }
+
     /// Whether both ends see every flow of the first target in `state`.
     pub fn all(&self, state: FlowState) -> bool {
         let ends = [
@@ -251,10 +339,6 @@ impl Rig {
     pub fn seen(&self, source: usize) -> &Seen {
         &self.stations[0].seen[&self.sources[source].writer.info().id]
     }
-}
-
-fn plug(cable: &Cable, faults: &Control, seed: usize) -> BoxedMedia {
-    Box::new(Faulty::new(cable.end(), faults.clone(), seed as u64))
 }
 
 impl Source {

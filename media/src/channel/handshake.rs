@@ -31,7 +31,7 @@ pub struct Agreement {
     pub id: u32,
     /// The most bytes in a datagram.
     pub frame: usize,
-    /// The datagrams that the peer's socket holds, if it acknowledges any.
+    /// For a dialer, the datagrams that the peer's socket holds.
     pub credit: Option<u32>,
     pub round_trip: Duration,
 }
@@ -110,14 +110,14 @@ impl Handshake {
                 agreed(size as usize, Some(credit))
             }
             (Role::Dialer, Kind::Challenge | Kind::Accept, ..) if ours => Outcome::Nothing,
-            (Role::Acceptor, Kind::Connect, Some([credit, ..]), _)
+            (Role::Acceptor, Kind::Connect, Some(_), _)
                 if len >= SMALLEST && current.is_none_or(|id| id == header.id) =>
             {
                 (self.id, self.due_at) = (header.id, now);
                 if current.is_some() {
                     Outcome::Nothing
                 } else {
-                    agreed(*self.proven.insert(len), Some(credit))
+                    agreed(*self.proven.insert(len), None)
                 }
             }
             (Role::Source, Kind::Join, Some([low, high, _]), _) if ours => {
@@ -157,7 +157,7 @@ impl Handshake {
         (self.due_at, self.sent_at) = (if repeats { now + INTERVAL } else { Instant::NEVER }, now);
         self.asked_at.get_or_insert(now);
         let (kind, words, len) = match self.role {
-            Role::Dialer => (Kind::Connect, [credit, low, high], self.size_to_try(frame)),
+            Role::Dialer => (Kind::Connect, [low, high, 0], self.size_to_try(frame)),
             Role::Acceptor => (Kind::Accept, [self.proven? as u32, credit, 0], 0),
             Role::Source => (Kind::Beacon, [own.ip().to_bits(), own.port().into(), 0], 0),
             Role::Member => (Kind::Join, [low, high, 0], 0),

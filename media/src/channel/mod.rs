@@ -68,7 +68,7 @@ impl Wire for Box<dyn Media + Send> {}
 pub enum Role {
     /// Connects, and reconnects whenever it has to.
     Dialer,
-    /// Waits for one dialer at a time.
+    /// Waits for one dialer at a time. It only answers, so its own rate is fixed.
     Acceptor,
     /// Sends to a group, and receives the frames of any of its members. Its link is up without them.
     Source,
@@ -91,7 +91,7 @@ pub enum ChannelError {
 }
 
 /// Datagrams as a [`Media`] with epochs.
-pub struct Channel<W> {
+pub struct Channel<W: Wire> {
     wire: W,
     role: Role,
     /// Whether it closes for good when its connection ends.
@@ -245,6 +245,13 @@ impl<W: Wire> Channel<W> {
             (Some(_), None) => self.fault = fault,
             _ => {}
         }
+    }
+}
+
+/// Hangs up, so that the peer need not wait for silence.
+impl<W: Wire> Drop for Channel<W> {
+    fn drop(&mut self) {
+        self.reset(Instant(0));
     }
 }
 

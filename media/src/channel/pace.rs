@@ -37,8 +37,8 @@ pub struct Pace {
     /// The time by which all that was sent is due to have left.
     busy_until: Instant,
     frame: usize,
-    /// The datagrams that the peer's socket holds, unless nobody acknowledges any.
-    pub credit: Option<u32>,
+    /// The datagrams that the peer's socket holds. Without that, the rate is fixed.
+    credit: Option<u32>,
     pub acknowledged: Acknowledged,
     /// The least recent round trip, and when it was seen.
     pub round_trip: (Duration, Instant),
@@ -50,6 +50,8 @@ pub struct Pace {
     own_loss: f64,
     /// The rounds since it last backed off.
     calm: u32,
+    /// The rate and the loss before it did.
+    before: (f64, f64),
 }
 
 impl Pace {
@@ -67,6 +69,7 @@ impl Pace {
             delivered: FIRST_RATE,
             own_loss: 0.0,
             calm: u32::MAX,
+            before: (0.0, 0.0),
         }
     }
 
@@ -94,13 +97,12 @@ impl Pace {
     pub fn ready_at(&mut self, now: Instant, next: u32, run: usize) -> Instant {
         if let Some(credit) = self.credit {
             let flying = f64::from(next.wrapping_sub(self.acknowledged.next));
-            let during = |rate: f64, time: Duration| rate * time.as_secs_f64() / self.frame as f64;
+            let during = |time: Duration| {
+                self.rate.min(2.0 * self.delivered) * time.as_secs_f64() / self.frame as f64
+            };
             // What is on a long path is not in the peer's socket.
-            let on_path = during(
-                self.rate.min(2.0 * self.delivered),
-                self.round_trip.0.saturating_sub(2 * BURST),
-            );
-            let queued = flying > during(self.rate, self.round_trip.0 + QUEUE).max(16.0);
+            let on_path = during(self.round_trip.0.saturating_sub(2 * BURST));
+            let queued = flying > during(self.round_trip.0 + QUEUE).max(16.0);
             self.queued |= queued;
             if queued || flying > 0.0 && flying + run as f64 > f64::from(credit) + on_path {
                 return Instant::NEVER;
@@ -120,8 +122,10 @@ impl Pace {
         }
     }
 
-    pub fn acknowledge(&mut self, now: Instant, latest: Acknowledged) {
+    pub fn acknowledge(&mut self, now: Instant, latest: Acknowledged, credit: u32) {
         self.acknowledged = latest;
+        let Some(own) = &mut self.credit else { return };
+        *own = credit;
         match self.round {
             Round::Settling(number, Some(sent_at))
                 if latest.next.wrapping_sub(number) < 1 << 31 =>
@@ -146,17 +150,23 @@ impl Pace {
     }
 
     fn adjust(&mut self, count: f64, loss: f64, time: Duration) {
-        if self.calm == 0 {
+        if self.calm == 0 && self.paced && (self.before.1 * 0.6..0.5).contains(&loss) {
+            // Backing off has not helped.
+            (self.rate, self.own_loss, self.calm) =
+                (self.before.0, (loss + self.before.1.min(0.5)) / 2.0, 1);
+            return;
+        } else if self.calm == 0 {
             self.own_loss = (self.own_loss + loss.min(0.5)) / 2.0;
         } else if loss < self.own_loss {
             self.own_loss += (loss - self.own_loss) / 32.0;
         }
         let through = (1.0 - loss) / (1.0 - self.own_loss);
         let delivered = count * self.frame as f64 * through / time.as_secs_f64();
-        self.delivered = delivered.max(self.delivered * 0.9);
+        // With little to send, that says nothing of the path.
+        self.delivered = delivered.max(self.delivered * if self.queued { 0.9 } else { 1.0 });
         let tolerated = self.own_loss + 0.02;
         let change = if loss > tolerated + 2.0 * (tolerated / count).sqrt() {
-            self.calm = 0;
+            (self.calm, self.before) = (0, (self.rate, loss));
             (0.85 * through).max(0.25)
         } else if self.queued {
             self.calm = self.calm.clamp(1, 8);

@@ -182,8 +182,8 @@ impl Session {
         {
             let more = missing.wrapping_sub(before.missing) as i32;
             packets.lost_at_peer = packets.lost_at_peer.saturating_add_signed(more.into());
-            (self.pace.credit, self.ping_at) = (Some(credit), Instant::NEVER);
-            self.pace.acknowledge(now, Acknowledged { next, missing });
+            self.ping_at = Instant::NEVER;
+            self.pace.acknowledge(now, Acknowledged { next, missing }, credit);
         }
     }
 

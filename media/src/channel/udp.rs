@@ -76,6 +76,7 @@ impl Socket {
 }
 
 /// A channel to a [`Listener`], or the source of a group, through the interface with the address `via`.
+/// A source needs one, as that is where it tells its members to answer.
 pub fn connect(
     to: SocketAddrV4,
     via: Option<Ipv4Addr>,
@@ -194,7 +195,7 @@ impl Listener {
             };
             let request = Header::decode(&datagram[..len])
                 .filter(|(header, _)| header.kind == Kind::Connect && len >= SMALLEST);
-            let Some((header, body, [_, low, high])) =
+            let Some((header, body, [low, high])) =
                 request.and_then(|(header, body)| Some((header, body, greeting(body)?)))
             else {
                 self.stray += 1;

@@ -67,11 +67,13 @@ impl Chase {
         if position <= self.passed[leg].0 {
             return false;
         }
+        self.expire(now);
         if position > self.front() {
             self.carriers = carriers;
-            let full = self.fronts.is_full();
+
+            // Marks that are close together share a front, so that there is always room.
             match self.fronts.back_mut() {
-                Some(last) if full || now - last.1 < self.history / (FRONTS as u32 - 8) => {
+                Some(last) if now - last.1 < self.history / (FRONTS as u32 - 8) => {
                     last.0 = position
                 }
                 _ => _ = self.fronts.push_back((position, now)),
@@ -94,9 +96,7 @@ impl Chase {
     /// What is to be done for a flow that is `published` so far, and when to call again.
     pub fn next(&mut self, now: Instant, published: Position, lanes: &Lanes) -> (Errand, Instant) {
         let (mut errand, history) = (Errand::default(), self.history);
-        while let Some(&(front, _)) = self.fronts.front().filter(|(_, at)| now >= *at + history) {
-            (self.expired, _) = (front, self.fronts.pop_front());
-        }
+        self.expire(now);
         if self.expired > published {
             errand.overdue = self.expired.index + u64::from(self.expired.slice > 0);
         }
@@ -122,6 +122,15 @@ impl Chase {
             self.fronts.iter().find(|(front, _)| *front > published).map(|(_, at)| *at + history);
         let timers = [self.ripening, self.repeat].into_iter().flatten().map(|(_, at)| at);
         (errand, timers.chain(deadline).fold(patience_ends, Instant::min))
+    }
+
+    fn expire(&mut self, now: Instant) {
+        while let Some(&(front, _)) =
+            self.fronts.front().filter(|(_, at)| now >= *at + self.history)
+        {
+            self.fronts.pop_front();
+            self.expired = front;
+        }
     }
 
     fn front(&self) -> Position {

@@ -99,7 +99,7 @@ impl Hole {
     }
 
     /// The holes in the payload of a record whose index is `base`.
-    pub fn decode_all(payload: &[u8], base: u64) -> impl Iterator<Item = Self> {
+    pub fn decode_all(payload: &[u8], base: u64) -> impl Iterator<Item = Self> + Clone {
         payload.as_chunks().0.as_chunks().0.iter().map(move |words: &[_; 3]| {
             let [ahead, start, end] = words.map(u32::from_le_bytes);
             Self { index: base + u64::from(ahead), range: start..end }

@@ -58,11 +58,14 @@ impl Repairs {
     pub fn request(
         &mut self,
         asker: u64,
-        holes: impl Iterator<Item = Hole>,
+        holes: impl Iterator<Item = Hole> + Clone,
         sample_size: Option<u64>,
         now: Instant,
         memory: Duration,
     ) {
+        let unit = sample_size.unwrap_or(1);
+        let bytes = |hole: Hole| (hole.range.len() as u64 * unit).min(self.savings);
+        let Some(credit) = self.credit(asker, holes.clone().map(bytes).sum()) else { return };
         if now >= self.recent_until {
             self.recent.clear();
             self.recent_until = now + memory;
@@ -78,11 +81,12 @@ impl Repairs {
                     until.1 - start
                 };
                 if !granted {
-                    if !self.spend(asker, u64::from(len) * sample_size.unwrap_or(1)) {
+                    let paid = self.spend(len, unit, credit);
+                    self.recent.insert(place(start)..place(start + paid));
+                    self.wanted.insert(place(start)..place(start + paid));
+                    if paid < len {
                         return;
                     }
-                    self.recent.insert(place(start)..until);
-                    self.wanted.insert(place(start)..until);
                 }
                 start += len;
             }
@@ -99,30 +103,31 @@ impl Repairs {
         self.wanted.forget_before(place);
     }
 
-    /// One target gets a byte for every two. A group gets one for every two and a half, and a member one for every four.
-    fn spend(&mut self, asker: u64, bytes: u64) -> bool {
-        let Self { earned, savings, paid_at, members, .. } = self;
-        let debt = |paid_at: u64| paid_at.saturating_sub(*earned);
-        let (mut limit, mut price) = (*savings, bytes * 2);
-        if let Some(members) = members {
-            let own =
-                members.iter().position(|(member, _)| *member == asker).unwrap_or_else(|| {
-                    members.retain(|(_, paid_at)| debt(*paid_at) > 0);
-                    members.truncate(ASKERS - 1);
-                    members.push((asker, 0));
-                    members.len() - 1
-                });
-            let own = &mut members[own].1;
-            // Members that ask for much leave half of the savings to those that do not.
-            (limit, price) =
-                (if debt(*own) > *savings / 4 { *savings / 2 } else { *savings }, bytes * 5 / 2);
-            if debt(*own) > *savings || debt(*paid_at) > limit {
-                return false;
-            }
-            *own = *earned + debt(*own) + bytes * 4;
-        }
-        let granted = debt(*paid_at) <= limit;
-        *paid_at = *earned + debt(*paid_at) + if granted { price } else { 0 };
-        granted
+    /// Counts a request against its asker, and says up to which debt it is served. A member that
+    /// asks for much leaves half of the savings to the others, and one that keeps asking for over a
+    /// quarter of the flow is beyond help.
+    fn credit(&mut self, asker: u64, bytes: u64) -> Option<u64> {
+        let Self { earned, savings, members: Some(members), .. } = self else {
+            return Some(self.savings);
+        };
+        let own = members.iter().position(|(member, _)| *member == asker).unwrap_or_else(|| {
+            members.retain(|(_, paid_at)| *paid_at > *earned);
+            members.truncate(ASKERS - 1);
+            members.push((asker, 0));
+            members.len() - 1
+        });
+        let debt = (members[own].1.saturating_sub(*earned) + bytes * 4).min(6 * *savings);
+        members[own].1 = *earned + debt;
+        (debt <= 4 * *savings).then_some(if debt > *savings / 4 { *savings / 2 } else { *savings })
+    }
+
+    /// Pays for as many of `count` units as there is credit for. One target gets a byte for every
+    /// two, and a group for every two and a half.
+    fn spend(&mut self, count: u32, unit: u64, credit: u64) -> u32 {
+        let (debt, halves) =
+            (self.paid_at.saturating_sub(self.earned), if self.members.is_some() { 5 } else { 4 });
+        let count = u64::from(count).min(credit.saturating_sub(debt) * 2 / (unit * halves));
+        self.paid_at = self.earned + debt + (count * unit * halves).div_ceil(2);
+        count as u32
     }
 }

@@ -239,7 +239,9 @@ fn next_step(source: &Source, paths: &[Path], path: usize, mode: Mode) -> Option
     let hopeless = || {
         let carrying =
             |other: &Path| other.peer == *peer && other.carries() && is_far(source, other);
-        Some(published.index) < source.reader.oldest() && !paths.iter().any(carrying)
+        Some(published.index) < source.reader.oldest()
+            && !matches!(source.offers.after(published), Next::Gap(_))
+            && !paths.iter().any(carrying)
     };
     let base = if far || hopeless() { cursor.index } else { published.index };
     let room = (base + u64::from(route.window)).saturating_sub(cursor.index);

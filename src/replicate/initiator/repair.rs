@@ -55,9 +55,25 @@ impl Initiator {
             .oldest()
             .max(route.published.filter(|_| !group).map(|published| published.index));
         let holes = Hole::decode_all(payload, index).filter(|hole| Some(hole.index) >= oldest);
+        let invalid = |hole: &Hole| {
+            source.reader.peek_grain(hole.index).is_ok_and(|grain| grain.is_invalid())
+        };
+        let mut told = None;
+        for Hole { index, .. } in holes
+            .clone()
+            .filter(invalid)
+            .filter(|hole| told.replace(hole.index) != Some(hole.index))
+        {
+            control::tell(
+                &mut self.paths,
+                peer,
+                now,
+                Verdict { channel, index, slices: 0, finding: Finding::Invalid },
+            );
+        }
         repairs.request(
             asker,
-            holes,
+            holes.filter(|hole| !invalid(hole)),
             matches!(info.essence, Essence::Samples(_)).then_some(unit),
             now,
             memory,
@@ -91,9 +107,7 @@ impl Initiator {
 /// Marks each leg that has got further by a good part of the ring, or with `idle`, that has nothing
 /// more to send. Says when the first of those marks is to be repeated.
 pub fn mark(source: &mut Source, paths: &mut [Path], now: Instant, idle: bool) -> Instant {
-    let (info, mut next) = (source.reader.info(), Instant::NEVER);
-    let stride =
-        if let Essence::Samples(_) = info.essence { u64::from(info.capacity()) / 16 } else { 0 };
+    let (stride, mut next) = (u64::from(source.reader.info().capacity()) / 16, Instant::NEVER);
     for place in 0..paths.len() {
         let (cursor, marked) = (source.cursors[place], source.marks[place].position);
         if paths[place].marking
@@ -214,12 +228,8 @@ fn answer(
         source.reader.peek_grain(index)?,
         if offered.index == index { offered.slice } else { shape.slices },
     );
-    if grain.is_invalid() || grain.valid_slices() < slices {
-        send(
-            Verdict { channel, index, slices: 0, finding: Finding::Invalid }.into(),
-            Payload::Views(&Gather::new()),
-        );
-        return Ok((index + 1, 0));
+    if grain.valid_slices() < slices {
+        return Err(AccessError::TooLate);
     }
     // Only what was offered is known to be committed.
     let parts = shape

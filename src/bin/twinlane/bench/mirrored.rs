@@ -40,6 +40,8 @@ impl<'a> Pair<'a> {
         let legs = match legs {
             Legs::Tcp => vec!["tcp://127.0.0.1:0".parse()?],
             Legs::TwoTcp => vec!["tcp://127.0.0.1:0".parse()?; 2],
+            Legs::Udp => vec!["udp://127.0.0.1:0?mtu=1500".parse()?],
+            Legs::TwoUdp => vec!["udp://127.0.0.1:0?mtu=1500".parse()?; 2],
             Legs::FabricTcp => vec!["fabric+tcp://127.0.0.1:0".parse()?],
             Legs::TwoFabricTcp => vec!["fabric+tcp://127.0.0.1:0".parse()?; 2],
             Legs::FabricShm => vec!["fabric+shm://127.0.0.1:0".parse()?],
@@ -88,8 +90,9 @@ impl<'a> Pair<'a> {
         }
 
         let (done, mut commits) = (AtomicBool::new(false), Vec::new());
-        let run = thread::scope(|scope| {
-            let receiving = scope.spawn(|| receive(&mut target, &done, depth == 1));
+        let timed = (depth == 1).then_some(self.work.batch);
+let run = thread::scope(|scope| {
+            let receiving = scope.spawn(|| receive(&mut target, &done, timed));
             let run = Run::of(|| self.send(&mut initiator, depth, time, &mut commits));
             done.store(true, Ordering::Relaxed);
             let arrivals = process::join(receiving)?;
@@ -177,13 +180,14 @@ impl<'a> Pair<'a> {
     }
 }
 
-/// Takes arrivals until `done`, and gives their times if `timed`.
-fn receive(target: &mut Target, done: &AtomicBool, timed: bool) -> Result<Vec<Instant>> {
+/// Takes arrivals until `done`, and gives the time of each transfer if `timed` has their size.
+fn receive(target: &mut Target, done: &AtomicBool, timed: Option<u64>) -> Result<Vec<Instant>> {
     let mut arrivals = Vec::new();
     while !done.load(Ordering::Relaxed) {
         match target.read(Duration::from_millis(5))? {
             Some(Arrival::Missing { indices, .. }) => bail!("{indices:?} did not arrive"),
-            Some(_) if timed => arrivals.push(Instant::now()),
+            Some(Arrival::Samples { end, .. }) if timed.is_some_and(|batch| end % batch > 0) => {}
+Some(_) if timed.is_some() => arrivals.push(Instant::now()),
             _ => {}
         }
     }

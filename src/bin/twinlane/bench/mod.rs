@@ -1,6 +1,7 @@
 //! `twinlane bench`: each case through the library, in turn with a plain copying TCP loop.
 
 mod baseline;
+mod datagrams;
 mod measure;
 mod mirrored;
 
@@ -20,7 +21,7 @@ pub struct Bench {
     #[arg(long, value_name = "PRESET", default_values = ["1080p50", "2160p50", "audio64", "data"])]
     flow: Vec<String>,
     /// The legs to time it over; may be repeated
-    #[arg(long, value_enum, default_values = ["tcp", "two-tcp", "local"])]
+    #[arg(long, value_enum, default_values = ["tcp", "two-tcp", "udp", "local"])]
     legs: Vec<Legs>,
     /// How often each is timed
     #[arg(long, value_name = "N", default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
@@ -38,6 +39,8 @@ pub struct Bench {
 enum Legs {
     Tcp,
     TwoTcp,
+    Udp,
+    TwoUdp,
     Local,
     FabricTcp,
     TwoFabricTcp,
@@ -111,7 +114,7 @@ impl Bench {
             ["FLOW", "CASE", "GBIT/S", "TRANSFERS/S", "CPU-S/GB", "TIMES LESS CPU", "LATENCY"];
         write!(io::stdout(), "{}", table(header, rows))?;
         log(
-            "Medians, with the range over the rounds. CPU is that of both ends. twinlane's tcp legs use reno.",
+            "Medians, with the range over the rounds. CPU is that of both ends. twinlane's tcp legs use reno, and udp has an MTU of 1500.",
         );
         Ok(())
     }
@@ -130,14 +133,20 @@ impl Bench {
 
         let mut names = vec![baseline.name()?];
         names.extend(self.legs.iter().map(Legs::to_string));
+        let udp = self.legs.iter().any(|legs| matches!(legs, Legs::Udp | Legs::TwoUdp));
+        let mut datagrams = udp.then(|| datagrams::Loop::new(&work)).transpose()?;
+        names.extend(udp.then(|| "datagram loop".into()));
         let mut runs: Vec<Vec<(Run, Run)>> = vec![Vec::new(); names.len()];
         // The first round only warms up.
         for round in 0..=self.rounds {
             for (place, runs) in runs.iter_mut().enumerate() {
                 ensure!(!process::interrupted(), "interrupted");
-                let mut run = |depth, time| match place.checked_sub(1) {
-                    None => baseline.run(depth, time),
-                    Some(case) => cases[case].run(depth, time),
+                let mut run = |depth, time| match (place.checked_sub(1), &mut datagrams) {
+                    (None, _) => baseline.run(depth, time),
+                    (Some(case), Some(datagrams)) if case == cases.len() => {
+                        datagrams.run(depth, time)
+                    }
+                    (Some(case), _) => cases[case].run(depth, time),
                 };
                 let pair = (run(work.depth, self.seconds)?, run(1, self.seconds / 4)?);
                 runs.extend((round > 0).then_some(pair));
