@@ -19,7 +19,7 @@ static HEAP: &StatsAlloc<std::alloc::System> = &INSTRUMENTED_SYSTEM;
 /// The heap is counted for the whole process.
 static ALONE: Mutex<()> = Mutex::new(());
 
-/// Every kind of flow, to two targets on two tcp legs each and one on a local leg.
+/// Every kind of flow, to two targets on two tcp legs each one on a local leg, and one on a udp leg.
 struct Plant {
     writers: Vec<(twinlane::ring::FlowWriter, Vec<u8>)>,
     initiator: Initiator,
@@ -32,7 +32,7 @@ struct Plant {
 
 impl Plant {
     fn new() -> Self {
-        let domains: Vec<_> = (0..4).map(|_| Scratch::roomy()).collect();
+        let domains: Vec<_> = (0..5).map(|_| Scratch::roomy()).collect();
         let (mut initiator, viewed) =
             (Initiator::new(Options::default()).unwrap(), Arc::<AtomicUsize>::default());
         let (spy, counter) = (Control::default(), viewed.clone());
@@ -46,7 +46,12 @@ impl Plant {
             false
         }));
         let tcp = "tcp://127.0.0.1:0,tcp://127.0.0.1:0".to_owned();
-        let legs = [tcp.clone(), tcp, format!("local://{}/leg", domains[3].text())];
+        let legs = [
+            tcp.clone(),
+            tcp,
+            format!("local://{}/leg", domains[3].text()),
+            "udp://127.0.0.1:0?mtu=1500".into(),
+        ];
         let targets = domains[1..].iter().zip(legs).map(|(domain, legs)| {
             let mut target = Target::new((**domain).clone(), Options::default()).unwrap();
             let connect = |leg: LegAddress| {
@@ -120,7 +125,8 @@ fn video_is_never_copied_and_small_payloads_once_for_all_legs() {
         assert!(bytes > 0);
         assert_eq!(
             after.bytes_copied - before.bytes_copied,
-            if video { 0 } else { bytes },
+            // Audio is laid out anew for the packets of the udp leg.
+            if video { 0 } else { bytes * (1 + u64::from(after.kind == Some(FlowKind::Audio))) },
             "{}",
             after.label
         );
@@ -128,13 +134,18 @@ fn video_is_never_copied_and_small_payloads_once_for_all_legs() {
     }
     assert_eq!(
         plant.viewed.load(Ordering::Relaxed) - viewed,
-        5 * video_bytes,
+        6 * video_bytes,
         "each leg sends the ring itself"
     );
 
     for (number, status) in plant.targets.iter().map(Target::status).enumerate() {
         let (video, small): (Vec<_>, Vec<_>) =
             status.flows.iter().partition(|flow| flow.kind == Some(FlowKind::Video));
+        if number == 3 {
+            // From datagrams, everything is copied once.
+            assert!(status.flows.iter().all(|flow| flow.bytes_copied == flow.bytes));
+            continue;
+        }
         assert!(
             video.iter().all(|flow| flow.bytes_copied == 0)
                 && small.iter().all(|flow| flow.bytes_copied == flow.bytes)

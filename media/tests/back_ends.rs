@@ -3,6 +3,7 @@
 use std::io::Write;
 use std::time::Duration;
 
+use twinlane_media::channel;
 use twinlane_media::conformance::Profile;
 use twinlane_media::fault::{Control, Faulty};
 use twinlane_media::sim::{Cable, Config, Sim};
@@ -172,6 +173,24 @@ fn udp_conforms_with_and_without_offload_and_between_unequal_frame_sizes() {
                 frames.map(|frame| Udp::open(udp::Config { frame, offload, ..any }).unwrap());
             a.set_peer(b.address().unwrap());
             (a, b)
+        });
+    }
+}
+
+#[test]
+fn a_udp_channel_conforms_and_its_credits_hold_the_sender_up() {
+    for mtu in [1280, 1500, 9000] {
+        conformance::check(Profile::STREAM, || {
+            let settings = channel::udp::Settings { mtu: Some(mtu), ..Default::default() };
+            let mut listener =
+                channel::udp::Listener::bind("127.0.0.1:0".parse().unwrap(), &settings).unwrap();
+            let address = listener.address().unwrap().to_string().parse().unwrap();
+            let mut dialled = channel::udp::connect(address, None, &settings).unwrap();
+            let (accepted, _) = wait_for(|| {
+                dialled.poll(Instant::now(), &mut drop::<Shared>);
+                listener.accept(Instant::now()).unwrap()
+            });
+            (dialled, accepted)
         });
     }
 }

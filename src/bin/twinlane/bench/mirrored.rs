@@ -91,7 +91,7 @@ impl<'a> Pair<'a> {
 
         let (done, mut commits) = (AtomicBool::new(false), Vec::new());
         let timed = (depth == 1).then_some(self.work.batch);
-let run = thread::scope(|scope| {
+        let run = thread::scope(|scope| {
             let receiving = scope.spawn(|| receive(&mut target, &done, timed));
             let run = Run::of(|| self.send(&mut initiator, depth, time, &mut commits));
             done.store(true, Ordering::Relaxed);
@@ -187,7 +187,7 @@ fn receive(target: &mut Target, done: &AtomicBool, timed: Option<u64>) -> Result
         match target.read(Duration::from_millis(5))? {
             Some(Arrival::Missing { indices, .. }) => bail!("{indices:?} did not arrive"),
             Some(Arrival::Samples { end, .. }) if timed.is_some_and(|batch| end % batch > 0) => {}
-Some(_) if timed.is_some() => arrivals.push(Instant::now()),
+            Some(_) if timed.is_some() => arrivals.push(Instant::now()),
             _ => {}
         }
     }
