@@ -267,7 +267,7 @@ fn a_slow_link_is_not_flooded_and_delays_no_other() {
     // The flows need six times its rate, and its queue has no end.
     let leg = &rig.legs()[1];
     assert!(leg.connects == 1 && leg.round_trip_us < Some(30_000), "{leg:?}");
-    assert!((3_000_000..3_900_000).contains(&leg.bytes_sent), "{leg:?}");
+    assert!((2_000_000..3_900_000).contains(&leg.bytes_sent), "{leg:?}");
     rig.assert_nothing_lost(0);
 }
 

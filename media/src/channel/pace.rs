@@ -1,7 +1,9 @@
-//! How fast a channel sends: a rate that backs off under congestion, and the receiver's credits.
+//! How fast a channel sends: at the rate that its path has been found to carry, and within the
+//! receiver's credits.
 //!
 //! Loss alone does not mean congestion, since a damaged link loses the same share at any rate. So the
-//! share that remains after backing off is taken as the link's own, and only more than that counts.
+//! rate follows what gets through. Rounds take turns to try more, to drain the queue that this has
+//! made, and to cruise, and what is lost while draining is taken as the link's own.
 
 use std::time::Duration;
 
@@ -9,15 +11,19 @@ use crate::Instant;
 
 /// What may leave at once after a pause, and half of it, which is worth waking up for.
 const BURST: Duration = Duration::from_micros(500);
-/// The most that is to wait in the queues of a path.
+/// The most that is to wait in the queues of a path, and the shortest round.
 const QUEUE: Duration = Duration::from_millis(4);
+/// The fewest datagrams in a round.
+const SAMPLE: u32 = 64;
+/// The rate in each round of a cycle, over the capacity.
+const GAINS: [f64; 8] = [1.25, 0.75, 1.0, 1.0, 1.0, 1.0, 1.0, 1.0];
 /// How long the least round trip is believed.
 const MEMORY: Duration = Duration::from_secs(10);
-/// In bytes per second: where the rate starts, and its bounds.
+/// In bytes per second: where the capacity starts, and its bounds.
 const FIRST_RATE: f64 = 12.5e6;
 const RATES: (f64, f64) = (125e3, 50e9);
 /// The bytes that Ethernet, IP and UDP add to a datagram.
-pub const WRAPPING: usize = 66;
+const WRAPPING: usize = 66;
 
 /// What the peer has acknowledged: one past the highest number, and how many before it are missing.
 #[derive(Clone, Copy, Debug, Default)]
@@ -26,16 +32,44 @@ pub struct Acknowledged {
     pub missing: u32,
 }
 
+impl Acknowledged {
+    /// The share of the datagrams since `first` that is missing.
+    fn loss_since(self, first: Self) -> f64 {
+        let (count, lost) =
+            (self.next.wrapping_sub(first.next), self.missing.wrapping_sub(first.missing) as i32);
+        (f64::from(lost) / f64::from(count.max(1))).clamp(0.0, 1.0)
+    }
+}
+
 enum Round {
     /// Until the datagram of this number, sent at this time, has shown the effect of the last change.
     Settling(u32, Option<Instant>),
     Measuring(Acknowledged, Instant),
 }
 
+/// What has held datagrams up in a round.
+#[derive(Clone, Copy, Default)]
+struct Pressure {
+    rate: bool,
+    window: bool,
+    /// Whether there was also a time with nothing to send.
+    idle: bool,
+}
+
 pub struct Pace {
-    rate: f64,
+    /// The bytes per second that get through, and the most that have in this cycle.
+    capacity: f64,
+    best: f64,
+    own_loss: f64,
+    phase: usize,
+    /// The capacity and the acknowledgement that the cycle began with.
+    cycle: (f64, Acknowledged),
+    /// Whether the path has ever been found to limit the capacity.
+    limited: bool,
     /// The time by which all that was sent is due to have left.
     busy_until: Instant,
+    /// Whether something has had to wait since the last datagram.
+    waiting: bool,
     frame: usize,
     /// The datagrams that the peer's socket holds. Without that, the rate is fixed.
     credit: Option<u32>,
@@ -43,33 +77,26 @@ pub struct Pace {
     /// The least recent round trip, and when it was seen.
     pub round_trip: (Duration, Instant),
     round: Round,
-    /// Since the last change: whether the rate held anything up, and whether the path's queue did.
-    paced: bool,
-    queued: bool,
-    delivered: f64,
-    own_loss: f64,
-    /// The rounds since it last backed off.
-    calm: u32,
-    /// The rate and the loss before it did.
-    before: (f64, f64),
+    pressure: Pressure,
 }
 
 impl Pace {
     pub fn new(frame: usize, credit: Option<u32>, round_trip: Duration, now: Instant) -> Self {
         Self {
-            rate: FIRST_RATE,
+            capacity: FIRST_RATE,
+            best: 0.0,
+            own_loss: 0.0,
+            phase: if credit.is_some() { 0 } else { GAINS.len() - 1 },
+            cycle: (FIRST_RATE, Acknowledged::default()),
+            limited: false,
             busy_until: now,
+            waiting: false,
             frame: frame + WRAPPING,
             credit,
             acknowledged: Acknowledged::default(),
             round_trip: (round_trip, now),
             round: Round::Settling(0, None),
-            paced: false,
-            queued: false,
-            delivered: FIRST_RATE,
-            own_loss: 0.0,
-            calm: u32::MAX,
-            before: (0.0, 0.0),
+            pressure: Pressure::default(),
         }
     }
 
@@ -77,10 +104,10 @@ impl Pace {
     /// it spreads each burst over most of the time until the next.
     pub fn expect(&mut self, rate: u64) {
         match self.credit {
-            None => self.rate = FIRST_RATE + 1.6 * rate as f64,
-            Some(_) if self.calm == u32::MAX => {
-                (self.rate, self.delivered) =
-                    (self.rate.max(2.0 * rate as f64), self.delivered.max(rate as f64))
+            None => self.capacity = FIRST_RATE + 1.6 * rate as f64,
+            Some(_) if !self.limited => {
+                self.capacity = self.capacity.max(2.0 * rate as f64);
+                self.cycle.0 = self.capacity;
             }
             Some(_) => {}
         }
@@ -88,34 +115,37 @@ impl Pace {
 
     /// The most datagrams that are to leave together.
     pub fn run(&self) -> usize {
-        let by_rate = (self.rate * BURST.as_secs_f64()) as usize / self.frame;
-        by_rate.max(4).min(self.credit.map_or(usize::MAX, |credit| (credit as usize / 2).max(1)))
+        let by_credit = self.credit.map_or(usize::MAX, |credit| (credit as usize / 2).max(1));
+        (self.during(BURST) as usize).max(4).min(by_credit)
     }
 
     /// When a run can leave, if `next` is the number of its first datagram. `NEVER` stands for once
     /// more has been acknowledged.
     pub fn ready_at(&mut self, now: Instant, next: u32, run: usize) -> Instant {
-        if let Some(credit) = self.credit {
-            let flying = f64::from(next.wrapping_sub(self.acknowledged.next));
-            let during = |time: Duration| {
-                self.rate.min(2.0 * self.delivered) * time.as_secs_f64() / self.frame as f64
-            };
-            // What is on a long path is not in the peer's socket.
-            let on_path = during(self.round_trip.0.saturating_sub(2 * BURST));
-            let queued = flying > during(self.round_trip.0 + QUEUE).max(16.0);
-            self.queued |= queued;
-            if queued || flying > 0.0 && flying + run as f64 > f64::from(credit) + on_path {
-                return Instant::NEVER;
-            }
+        let (flying, round_trip) =
+            (f64::from(next.wrapping_sub(self.acknowledged.next)), self.round_trip.0);
+        // What is on a long path is not in the peer's socket.
+        let room = |credit| {
+            f64::from(credit) + self.during(round_trip.saturating_sub(2 * BURST)) - run as f64
+        };
+        let window =
+            |credit| self.during(round_trip * 5 / 4 + QUEUE).max(16.0).min(room(credit)).max(0.0);
+        if self.credit.is_some_and(|credit| flying > window(credit)) {
+            (self.pressure.window, self.waiting) = (true, true);
+            Instant::NEVER
+        } else if self.busy_until > now {
+            (self.pressure.rate, self.waiting) = (true, true);
+            self.busy_until + BURST / 2
+        } else {
+            now
         }
-        self.paced |= self.busy_until > now;
-        if self.busy_until > now { self.busy_until + BURST / 2 } else { now }
     }
 
     /// `next` is the number after those of the `datagrams`.
     pub fn sent(&mut self, now: Instant, next: u32, datagrams: usize, bytes: usize) {
         let rested = Instant(now.0.saturating_sub(BURST.as_nanos() as u64));
-        let time = (bytes + datagrams * WRAPPING) as f64 / self.rate;
+        self.pressure.idle |= !std::mem::take(&mut self.waiting) && self.busy_until < rested;
+        let time = (bytes + datagrams * WRAPPING) as f64 / self.rate();
         self.busy_until = self.busy_until.max(rested) + Duration::from_secs_f64(time);
         if let Round::Settling(_, None) = self.round {
             self.round = Round::Settling(next, Some(now));
@@ -137,44 +167,60 @@ impl Pace {
             }
             Round::Measuring(first, since) => {
                 let (count, time) = (latest.next.wrapping_sub(first.next), now - since);
-                if count >= 32 && time >= (self.round_trip.0 / 2).max(QUEUE / 2) {
-                    let lost =
-                        (latest.missing.wrapping_sub(first.missing) as i32).clamp(0, count as i32);
-                    self.adjust(count.into(), f64::from(lost) / f64::from(count), time);
-                    (self.round, self.paced, self.queued) =
-                        (Round::Settling(0, None), false, false);
+                if count >= SAMPLE && time >= (self.round_trip.0 / 2).max(QUEUE) {
+                    let passed = f64::from(count) * self.frame as f64 / time.as_secs_f64();
+                    self.adjust(passed, latest.loss_since(first));
+                    (self.round, self.pressure) = (Round::Settling(0, None), Pressure::default());
                 }
             }
             Round::Settling(..) => {}
         }
     }
 
-    fn adjust(&mut self, count: f64, loss: f64, time: Duration) {
-        if self.calm == 0 && self.paced && (self.before.1 * 0.6..0.5).contains(&loss) {
-            // Backing off has not helped.
-            (self.rate, self.own_loss, self.calm) =
-                (self.before.0, (loss + self.before.1.min(0.5)) / 2.0, 1);
-            return;
-        } else if self.calm == 0 {
-            self.own_loss = (self.own_loss + loss.min(0.5)) / 2.0;
-        } else if loss < self.own_loss {
-            self.own_loss += (loss - self.own_loss) / 32.0;
+    fn rate(&self) -> f64 {
+        self.capacity * GAINS[self.phase] / (1.0 - self.own_loss)
+    }
+
+    /// The datagrams that leave in `time`.
+    fn during(&self, time: Duration) -> f64 {
+        self.rate() * time.as_secs_f64() / self.frame as f64
+    }
+
+    /// Ends a round in which the acknowledgements have passed over so many bytes a second.
+    fn adjust(&mut self, passed: f64, loss: f64) {
+        let Pressure { rate, window, idle } = self.pressure;
+        // Between pauses, the bursts went at the full rate.
+        let through =
+            (1.0 - loss) * if idle && !window { self.rate() } else { passed.min(self.rate()) };
+        if GAINS[self.phase] < 1.0 || !(rate || window) {
+            self.own_loss = (self.own_loss + loss.min(0.4)) / 2.0;
         }
-        let through = (1.0 - loss) / (1.0 - self.own_loss);
-        let delivered = count * self.frame as f64 * through / time.as_secs_f64();
-        // With little to send, that says nothing of the path.
-        self.delivered = delivered.max(self.delivered * if self.queued { 0.9 } else { 1.0 });
-        let tolerated = self.own_loss + 0.02;
-        let change = if loss > tolerated + 2.0 * (tolerated / count).sqrt() {
-            (self.calm, self.before) = (0, (self.rate, loss));
-            (0.85 * through).max(0.25)
-        } else if self.queued {
-            self.calm = self.calm.clamp(1, 8);
-            (1.5 * self.delivered / self.rate).clamp(0.7, 1.05)
-        } else {
-            self.calm = self.calm.saturating_add(1);
-            if self.paced { (1.0 + 0.03 * f64::from(self.calm)).min(2.0) } else { 1.0 }
-        };
-        self.rate = (self.rate * change).clamp(RATES.0, RATES.1);
+        if !(rate || window) {
+            return;
+        }
+        let before = self.capacity;
+        self.best = self.best.max(through);
+        if through < before / 2.0 {
+            (self.capacity, self.limited) = (self.best.max(before / 2.0), true);
+        }
+        self.capacity = self.capacity.max(through);
+        // It goes on trying more for as long as that gets through.
+        if self.phase > 0 || through < before * 1.15 {
+            self.phase = (self.phase + 1) % GAINS.len();
+            if self.phase == 0 {
+                self.end_cycle();
+            }
+        }
+        self.capacity = self.capacity.clamp(RATES.0, RATES.1);
+    }
+
+    fn end_cycle(&mut self) {
+        let (before, first) = self.cycle;
+        // A short queue takes in a burst, which flatters the best round, and drops the next.
+        let spared = (1.0 - self.acknowledged.loss_since(first)) / (1.0 - self.own_loss);
+        let most = if spared < 0.97 { before * spared.max(0.5) } else { f64::MAX };
+        self.capacity = std::mem::take(&mut self.best).min(most);
+        (self.limited, self.cycle) =
+            (self.limited || self.capacity < before, (self.capacity, self.acknowledged));
     }
 }
