@@ -41,7 +41,7 @@ fn interfaces_are_listed_and_mistakes_are_named() {
             .map(|each| each["provider"].as_str().unwrap().to_owned())
             .collect::<Vec<_>>()
     };
-    assert_eq!(providers("--address 127.0.0.1"), ["tcp", "fabric+tcp"]);
+    assert_eq!(providers("--address 127.0.0.1"), ["tcp", "udp", "fabric+tcp"]);
     assert_eq!(providers("--provider shm --can remote-write,blocking"), ["fabric+shm"]);
     assert!(providers("--provider fabric+shm --can remote").is_empty());
 

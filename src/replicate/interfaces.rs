@@ -17,6 +17,8 @@ use super::Error;
 pub enum Provider {
     /// `tcp://`
     Tcp,
+    /// `udp://`
+    Udp,
     /// `local://`
     Local,
     /// `fabric+PROVIDER://`
@@ -27,6 +29,7 @@ impl fmt::Display for Provider {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Tcp => f.write_str("tcp"),
+            Self::Udp => f.write_str("udp"),
             Self::Local => f.write_str("local"),
             Self::Fabric(provider) => write!(f, "fabric+{provider}"),
         }
@@ -45,6 +48,7 @@ impl FromStr for Provider {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         match text.trim().to_ascii_lowercase().as_str() {
             "tcp" => Ok(Self::Tcp),
+            "udp" => Ok(Self::Udp),
             "local" => Ok(Self::Local),
             other => other.strip_prefix("fabric+").unwrap_or(other).parse().map(Self::Fabric),
         }
@@ -158,7 +162,15 @@ pub fn interfaces(filter: &InterfaceFilter) -> Result<Vec<Interface>, Error> {
         None => fabric::devices(&fabric::Provider::ALL, &Default::default()).unwrap_or_default(),
     };
     let devices: Vec<_> = devices.into_iter().map(|device| describe(device, &system)).collect();
-    let all = system.into_iter().chain([local]).chain(devices);
+    let udp = system.iter().filter(|tcp| tcp.address.is_some_and(|address| address.is_ipv4())).map(
+        |tcp| Interface {
+            provider: Provider::Udp,
+            max_message_size: tcp.mtu.unwrap_or(1500).clamp(1280, 9000) as usize - 28,
+            capabilities: Capabilities { placement: false, ..tcp.capabilities },
+            ..tcp.clone()
+        },
+    );
+    let all = system.iter().cloned().chain(udp).chain([local]).chain(devices);
     Ok(all.filter(|interface| filter.accepts(interface)).collect())
 }
 

@@ -2,8 +2,8 @@
 //! receiver's credits.
 //!
 //! Loss alone does not mean congestion, since a damaged link loses the same share at any rate. So the
-//! rate follows what gets through. Rounds take turns to try more, to drain the queue that this has
-//! made, and to cruise, and what is lost while draining is taken as the link's own.
+//! rate follows what gets through. Once anything is lost, rounds take turns to try more, to drain the
+//! queue that this has made, and to cruise. What is lost while draining is taken as the link's own.
 
 use std::time::Duration;
 
@@ -128,8 +128,13 @@ impl Pace {
         let room = |credit| {
             f64::from(credit) + self.during(round_trip.saturating_sub(2 * BURST)) - run as f64
         };
-        let window =
-            |credit| self.during(round_trip * 5 / 4 + QUEUE).max(16.0).min(room(credit)).max(0.0);
+        // A round trip can only be measured anew with no queue.
+        let span = if now - self.round_trip.1 > MEMORY {
+            round_trip * 3 / 4
+        } else {
+            round_trip * 5 / 4 + QUEUE
+        };
+        let window = |credit| self.during(span).max(16.0).min(room(credit)).max(0.0);
         if self.credit.is_some_and(|credit| flying > window(credit)) {
             (self.pressure.window, self.waiting) = (true, true);
             Instant::NEVER
@@ -160,7 +165,7 @@ impl Pace {
             Round::Settling(number, Some(sent_at))
                 if latest.next.wrapping_sub(number) < 1 << 31 =>
             {
-                if now - sent_at <= self.round_trip.0 || now - self.round_trip.1 > MEMORY {
+                if now - sent_at <= self.round_trip.0 || sent_at - self.round_trip.1 > MEMORY {
                     self.round_trip = (now - sent_at, now);
                 }
                 self.round = Round::Measuring(latest, now);
@@ -204,8 +209,11 @@ impl Pace {
             (self.capacity, self.limited) = (self.best.max(before / 2.0), true);
         }
         self.capacity = self.capacity.max(through);
-        // It goes on trying more for as long as that gets through.
-        if self.phase > 0 || through < before * 1.15 {
+        if self.phase == 0 && loss == 0.0 {
+            // The window alone keeps the queue short.
+            self.capacity = through.max(self.capacity * if window { 0.9 } else { 1.0 });
+            (self.best, self.cycle) = (0.0, (self.capacity, self.acknowledged));
+        } else if self.phase > 0 || through < before * 1.15 {
             self.phase = (self.phase + 1) % GAINS.len();
             if self.phase == 0 {
                 self.end_cycle();

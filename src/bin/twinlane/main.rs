@@ -25,7 +25,7 @@ use twinlane::replicate;
 #[derive(Parser)]
 #[command(
     version,
-    after_help = "A leg is tcp://HOST:PORT or fabric+PROVIDER://HOST:PORT, perhaps with ?via=ADDRESS, or local://PATH."
+    after_help = "A leg is tcp://HOST:PORT, udp://HOST:PORT or fabric+PROVIDER://HOST:PORT, perhaps with ?via=ADDRESS, or local://PATH."
 )]
 enum Command {
     /// Mirror video, audio and data over two loopback legs, cut each in turn, and check every byte
