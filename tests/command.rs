@@ -264,7 +264,7 @@ fn the_benchmark_times_and_verifies_each_case() {
     .json();
     let rows = rows.as_array().unwrap();
     assert!(
-        rows.len() == 12
+        rows.len() == 18
             && rows.iter().all(|row| row["transfers_per_second"]["median"].as_f64() > Some(0.0))
     );
 }

@@ -131,8 +131,8 @@ const CAPABILITIES: [&str; 4] = ["blocking", "placement", "remote", "remote-writ
 
 #[derive(clap::Args)]
 pub struct Interfaces {
-    /// Only of this provider: tcp, local, or fabric+ and efa, verbs, tcp or shm
-    #[arg(long, value_parser = |name: &str| name.parse::<Provider>().or(Err("it must be tcp, local, fabric+efa, fabric+verbs, fabric+tcp or fabric+shm")))]
+    /// Only of this provider: tcp, udp, local, or fabric+ and efa, verbs, tcp or shm
+    #[arg(long, value_parser = |name: &str| name.parse::<Provider>().or(Err("it must be tcp, udp, local, fabric+efa, fabric+verbs, fabric+tcp or fabric+shm")))]
     provider: Option<Provider>,
     /// Only of this name
     #[arg(long)]
