@@ -120,8 +120,9 @@ impl Drop for Process {
         let _ = self.child.kill().and_then(|()| self.child.wait());
         if thread::panicking() {
             eprintln!(
-                "--- process {}:\n{}",
+                "--- process {}, {:?}:\n{}",
                 self.child.id(),
+                self.child.try_wait(),
                 String::from_utf8_lossy(&self.errors.lock().unwrap())
             );
         }
