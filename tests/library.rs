@@ -374,7 +374,8 @@ fn interfaces_are_listed_and_filtered() {
         ..InterfaceFilter::default()
     });
     assert!(
-        matches!(&loopback[..], [only] if only.provider == Provider::Tcp && only.up && only.capabilities.placement)
+        matches!(&loopback[..], [tcp, udp, ..] if (tcp.provider, udp.provider) == (Provider::Tcp, Provider::Udp)
+            && tcp.up && tcp.capabilities.placement && !udp.capabilities.placement)
     );
     assert_eq!(
         list(InterfaceFilter { provider: Some(Provider::Local), ..InterfaceFilter::default() })
