@@ -79,6 +79,12 @@ impl<T: Copy + Ord> Coverage<T> {
         self.ranges.first_mut().into_iter().for_each(|first| first.start = first.start.max(point));
     }
 
+    /// Makes the room that legs which lose nothing can need.
+    pub fn prepare(&mut self) {
+        #[cfg(feature = "alloc")]
+        self.ranges.reserve(32);
+    }
+
     /// Takes out everything, and keeps the room.
     pub fn clear(&mut self) {
         self.ranges.clear();

@@ -125,7 +125,11 @@ impl<A: DerefMut<Target = [Assembly]>> GrainMerge<A> {
     ///
     /// A remote write has `patience` before another leg may write the same bytes. Once it is of no
     /// more use, it has twice that before its leg is revoked.
-    pub fn new(shape: GrainShape, assemblies: A, first: u64, patience: Duration) -> Self {
+    pub fn new(shape: GrainShape, mut assemblies: A, first: u64, patience: Duration) -> Self {
+        assemblies
+            .iter_mut()
+            .flat_map(|grain| [&mut grain.landed, &mut grain.sound])
+            .for_each(Coverage::prepare);
         let (skip, claims) = ((first, Absence::Lost), Claims::default());
         Self { shape, assemblies, next: first, end: first, skip, claims, patience }
     }

@@ -31,13 +31,9 @@ pub struct SampleMerge {
 impl SampleMerge {
     /// A merge that starts at the sample `first`, and stages at most `window` samples ahead.
     pub fn new(sample_size: usize, window: u32, first: u64) -> Self {
-        Self {
-            sample_size,
-            window: window.into(),
-            next: first,
-            staged: Coverage::default(),
-            stamp: 0,
-        }
+        let mut staged = Coverage::default();
+        staged.prepare();
+        Self { sample_size, window: window.into(), next: first, staged, stamp: 0 }
     }
 
     /// All before this is published or silent.
