@@ -29,7 +29,8 @@ fn many_members_with_a_little_loss_each_cost_little_more_than_one() {
         rig.run(ms(1500));
         let status = rig.initiator.as_ref().unwrap().status();
         assert!(status.flows.iter().all(|flow| flow.state == Unprotected));
-        assert_eq!(status.peers[0].legs[0].members, Some(members as u16));
+        // One whose greeting is lost is not counted until its next turn.
+        assert!(members - usize::from(status.peers[0].legs[0].members.unwrap()) <= members / 64);
         rig.settle();
         assert_whole(&rig, 0..members);
         rig.hubs[0].bytes_sent()
@@ -79,4 +80,33 @@ fn two_groups_protect_each_other_and_outlive_their_source() {
     rig.start_initiator();
     rig.sources.iter_mut().for_each(|source| source.paused = false);
     rig.within(ms(2000), |rig| rig.all(Protected));
+}
+
+#[test]
+fn a_lossy_member_is_repaired_again_after_an_outage() {
+    for (outage, repairable) in [(45, true), (400, false)] {
+        let mut rig = Rig::group(&ALL_KINDS, 2, 1);
+        let lost = |rig: &Rig| [0, 1, 2, 3].map(|source| rig.seen(source).tally.lost);
+        rig.run(ms(600));
+        rig.hubs[0].set_loss(0, 1.0);
+        rig.run(ms(outage));
+        rig.hubs[0].set_loss(0, 0.03);
+        rig.run(ms(1000));
+        let before = lost(&rig);
+        rig.run(ms(1000));
+        assert_eq!((lost(&rig), before == [0; 4]), (before, repairable), "{outage} ms");
+    }
+}
+
+#[test]
+fn a_member_that_sends_nonsense_harms_nobody() {
+    let mut rig = Rig::group(&ALL_KINDS, 2, 1);
+    rig.run(ms(600));
+    rig.hubs[0].set_loss(0, 0.01);
+    rig.hubs[0].set_loss(1, 0.1);
+    // Hello, Progress and Missing.
+    rig.hubs[0].0.lock().unwrap()[2].garbles = &[1, 9, 13];
+    rig.run(ms(3000));
+    rig.settle();
+    assert_whole(&rig, 0..1);
 }

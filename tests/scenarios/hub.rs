@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
-use twinlane::media::channel::Wire;
+use twinlane::media::channel::{HEADER, Wire};
 use twinlane::media::{Counters, Instant, Limits, Link, Media, Receiver, TxItem};
 use twinlane::memory::{Pool, PoolMonitor, Shared, SizeClass, View};
 
@@ -11,6 +11,8 @@ use twinlane::memory::{Pool, PoolMonitor, Shared, SizeClass, View};
 pub struct Socket {
     /// The chance that a datagram to or from it is lost.
     pub loss: f64,
+    /// The kinds of record that it damages as it sends them.
+    pub garbles: &'static [u8],
     pub bytes_sent: u64,
     inbox: VecDeque<Shared>,
 }
@@ -75,6 +77,13 @@ impl Media for Port {
         for item in items {
             let (mut sockets, mut bytes) = (self.hub.0.lock().unwrap(), vec![0; item.size()]);
             item.copy_frames(&mut bytes);
+            let garbles = sockets[self.number].garbles;
+            // Whole frames and feedback.
+            if matches!(bytes[0], 0 | 12) && garbles.contains(&bytes[HEADER]) {
+                let start = self.random.usize(HEADER + 1..bytes.len());
+                let value = [0, 0x7f, 0xff, self.random.u8(..)][self.random.usize(..4)];
+                bytes[start..].iter_mut().take(self.random.usize(..9)).for_each(|at| *at = value);
+            }
             self.counters.accepted += 1;
             self.counters.count_sent(&item);
             sockets[self.number].bytes_sent += bytes.len() as u64;

@@ -25,9 +25,18 @@ pub struct Repairs {
     offered: u64,
     /// The most bytes that can be saved up.
     savings: u64,
-    /// For all, and for each member: the value of `earned` by which its repairs are paid for.
+    /// The value of `earned` by which all repairs are paid for.
     paid_at: u64,
-    members: Option<alloc::vec::Vec<(u64, u64)>>,
+    members: Option<alloc::vec::Vec<Member>>,
+}
+
+#[derive(Debug)]
+struct Member {
+    asker: u64,
+    /// The value of `earned` by which its requests are paid for.
+    paid_at: u64,
+    /// A hole before this place is one that it has asked for already.
+    asked_until: (u64, u32),
 }
 
 impl Repairs {
@@ -64,33 +73,49 @@ impl Repairs {
         memory: Duration,
     ) {
         let unit = sample_size.unwrap_or(1);
-        let bytes = |hole: Hole| (hole.range.len() as u64 * unit).min(self.savings);
-        let Some(credit) = self.credit(asker, holes.clone().map(bytes).sum()) else { return };
+        let place = |index, at| {
+            if sample_size.is_some() { (index + u64::from(at), 0) } else { (index, at) }
+        };
+        // A hole is asked for until it is filled, so a repeat counts only for what it is granted.
+        // Otherwise a member that is ignored would stay so by asking.
+        let mut new = 0;
+        if let Some(member) = self.member(asker) {
+            for Hole { index, range } in holes.clone() {
+                if place(index, range.start) >= member.asked_until {
+                    member.asked_until = place(index, range.end);
+                    new += range.len() as u64 * unit;
+                }
+            }
+        }
+        let Some(credit) = self.charge(asker, new) else { return };
         if now >= self.recent_until {
             self.recent.clear();
             self.recent_until = now + memory;
         }
-        for Hole { index, range: Range { mut start, end } } in holes {
-            let place =
-                |at| if sample_size.is_some() { (index + u64::from(at), 0) } else { (index, at) };
+        let mut granted = 0;
+        'holes: for Hole { index, range: Range { mut start, end } } in holes {
+            let place = |at| place(index, at);
             while start < end {
-                let (granted, until) = self.recent.run(place(start)..place(end));
+                let (recent, until) = self.recent.run(place(start)..place(end));
+                let (waiting, until) = self.wanted.run(place(start)..until);
                 let len = if sample_size.is_some() {
                     (until.0 - place(start).0) as u32
                 } else {
                     until.1 - start
                 };
-                if !granted {
+                if !recent && !waiting {
                     let paid = self.spend(len, unit, credit);
                     self.recent.insert(place(start)..place(start + paid));
                     self.wanted.insert(place(start)..place(start + paid));
+                    granted += u64::from(paid) * unit;
                     if paid < len {
-                        return;
+                        break 'holes;
                     }
                 }
                 start += len;
             }
         }
+        self.charge(asker, granted.saturating_sub(new));
     }
 
     /// The oldest that is still to be sent.
@@ -103,22 +128,27 @@ impl Repairs {
         self.wanted.forget_before(place);
     }
 
-    /// Counts a request against its asker, and says up to which debt it is served. A member that
-    /// asks for much leaves half of the savings to the others, and one that keeps asking for over a
-    /// quarter of the flow is beyond help.
-    fn credit(&mut self, asker: u64, bytes: u64) -> Option<u64> {
-        let Self { earned, savings, members: Some(members), .. } = self else {
-            return Some(self.savings);
-        };
-        let own = members.iter().position(|(member, _)| *member == asker).unwrap_or_else(|| {
-            members.retain(|(_, paid_at)| *paid_at > *earned);
+    fn member(&mut self, asker: u64) -> Option<&mut Member> {
+        let members = self.members.as_mut()?;
+        let own = members.iter().position(|member| member.asker == asker).unwrap_or_else(|| {
+            members.retain(|member| member.paid_at > self.earned);
             members.truncate(ASKERS - 1);
-            members.push((asker, 0));
+            members.push(Member { asker, paid_at: 0, asked_until: (0, 0) });
             members.len() - 1
         });
-        let debt = (members[own].1.saturating_sub(*earned) + bytes * 4).min(6 * *savings);
-        members[own].1 = *earned + debt;
-        (debt <= 4 * *savings).then_some(if debt > *savings / 4 { *savings / 2 } else { *savings })
+        Some(&mut members[own])
+    }
+
+    /// Counts bytes against their asker, and says up to which debt it is served. A member that
+    /// asks for much leaves half of the savings to the others, and one that keeps asking for over a
+    /// quarter of the flow is beyond help.
+    fn charge(&mut self, asker: u64, bytes: u64) -> Option<u64> {
+        let Self { earned, savings, .. } = *self;
+        let Some(member) = self.member(asker) else { return Some(savings) };
+        let debt =
+            (member.paid_at.saturating_sub(earned) + bytes.min(savings) * 4).min(6 * savings);
+        member.paid_at = earned + debt;
+        (debt <= 4 * savings).then_some(if debt > savings / 4 { savings / 2 } else { savings })
     }
 
     /// Pays for as many of `count` units as there is credit for. One target gets a byte for every
