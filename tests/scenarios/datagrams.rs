@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use twinlane::lizard::flow::Record;
-use twinlane::media::TxItem;
+use twinlane::lizard::flow::{Chase, Lanes, Position, Record};
 use twinlane::media::channel::HEADER;
 use twinlane::media::fault::Control;
 use twinlane::media::sim::Config;
+use twinlane::media::{Instant, TxItem};
 use twinlane::replicate::FlowState::{Protected, Unprotected};
 use twinlane::replicate::{Mode, PacketStatus};
 
@@ -219,6 +219,36 @@ fn repairs_stay_within_half_of_the_flow_however_much_is_asked_for() {
     rig.run(ms(4000));
     let grains = resent.load(Relaxed) * 1426 / rig.sources[0].writer.info().unit_size() as u64;
     assert!((90..=106).contains(&grains), "{grains} beside 200");
+}
+
+#[test]
+fn audio_that_is_still_in_the_ring_is_repaired_after_a_longer_outage() {
+    let mut rig = single(&["audio6"], Leg::datagrams(ms(5)));
+    rig.run(ms(500));
+    rig.leg(0).lose(1.0);
+    rig.run(ms(250));
+    rig.leg(0).lose(0.0);
+    rig.run(ms(500));
+    let lost = rig.seen(0).tally.lost;
+    assert!((1..180 * 48).contains(&lost), "{lost}");
+}
+
+#[test]
+fn each_hole_is_asked_for_again_one_round_trip_after_its_own_request() {
+    let (mut chase, lanes) =
+        (Chase::new(ms(200)), Lanes { round_trip: ms(40), ..Lanes::default() });
+    let mut asked = [Vec::new(), Vec::new()];
+    for time in 0..150 {
+        let now = Instant(0) + ms(time);
+        if time == 0 || time == 10 {
+            chase.mark(0, Position::at(1 + time / 10), 1, now);
+        }
+        let (errand, _) = chase.next(now, Position::at(0), &lanes);
+        for range in [errand.new, errand.again] {
+            (range.start.index..range.end.index).for_each(|grain| asked[grain as usize].push(time));
+        }
+    }
+    assert_eq!(asked, [[5, 57, 109], [15, 67, 119]]);
 }
 
 #[test]

@@ -91,3 +91,14 @@ fn neither_mode_loses_anything_whenever_and_however_a_leg_dies() {
         }
     }
 }
+
+#[test]
+fn striped_repairs_take_a_near_leg() {
+    let legs = vec![Leg::datagrams(ms(100)), Leg::datagrams(NEAR)];
+    let mut rig = Rig::over(&ALL_KINDS, Mode::Stripe, legs);
+    rig.run(ms(1500));
+    (0..2).for_each(|leg| rig.leg(leg).lose(0.02));
+    rig.run(ms(1000));
+    let repaired = [0, 1].map(|leg| rig.far_legs()[leg].packets.unwrap().repaired);
+    assert!(repaired[0] == 0 && repaired[1] > 20, "{repaired:?}");
+}

@@ -18,6 +18,7 @@ const REORDERING: Duration = Duration::from_micros(250);
 /// What an answer may take, beyond the round trip.
 const ANSWER: Duration = Duration::from_millis(2);
 const FRONTS: usize = 64;
+const REPEATS: usize = 32;
 
 /// What is known of the legs of a session.
 #[derive(Clone, Copy, Debug, Default)]
@@ -52,8 +53,8 @@ pub struct Chase {
     /// All before this may be asked for from then on.
     ripening: Option<(Position, Instant)>,
     asked: Position,
-    /// All before this is asked for again then.
-    repeat: Option<(Position, Instant)>,
+    /// What has been asked for, in order: where each part ends, and when it is asked for again.
+    repeats: Deque<(Position, Instant), REPEATS>,
 }
 
 impl Chase {
@@ -102,17 +103,30 @@ impl Chase {
         }
         let published = published.max(Position::at(errand.overdue));
         self.asked = self.asked.max(published);
-        self.repeat.take_if(|_| self.asked == published);
+        while self.repeats.front().is_some_and(|(end, _)| *end <= published) {
+            self.repeats.pop_front();
+        }
         self.ripening.take_if(|(position, _)| *position <= published);
 
-        if let Some((position, _)) = self.repeat.take_if(|(_, at)| now >= *at) {
-            errand.again = published..position.max(published);
+        // Each part has its own time, as a long round trip leaves only a few tries.
+        let again_at = now + lanes.round_trip * 5 / 4 + ANSWER;
+        errand.again = published..published;
+        for (end, at) in &mut self.repeats {
+            if now >= *at {
+                (errand.again.end, *at) = (*end, again_at);
+            } else if errand.again.is_empty() {
+                errand.again = *end..*end;
+            } else {
+                break;
+            }
         }
         if let Some((position, _)) = self.ripening.take_if(|(_, at)| now >= *at) {
             errand.new = core::mem::replace(&mut self.asked, position)..position;
-        }
-        if self.asked > published {
-            self.repeat.get_or_insert((self.asked, now + lanes.round_trip * 5 / 4 + ANSWER));
+            let full = self.repeats.is_full();
+            match self.repeats.back_mut() {
+                Some(last) if full || again_at - last.1 < ANSWER / 2 => last.0 = position,
+                _ => _ = self.repeats.push_back((position, again_at)),
+            }
         }
         let (due, patience_ends) = self.due(now, lanes);
         if due > self.asked {
@@ -120,7 +134,7 @@ impl Chase {
         }
         let deadline =
             self.fronts.iter().find(|(front, _)| *front > published).map(|(_, at)| *at + history);
-        let timers = [self.ripening, self.repeat].into_iter().flatten().map(|(_, at)| at);
+        let timers = self.repeats.iter().chain(&self.ripening).map(|(_, at)| *at);
         (errand, timers.chain(deadline).fold(patience_ends, Instant::min))
     }
 

@@ -218,7 +218,7 @@ pub fn has_more(source: &Source, paths: &[Path], path: usize) -> bool {
 
 /// A verdict needs a round trip while the slot is intact. Where that is not safely within the
 /// history, or there is no one target to ask, bytes are copied and checked instead, and nothing waits.
-fn is_far(source: &Source, path: &Path) -> bool {
+pub fn is_far(source: &Source, path: &Path) -> bool {
     let (info, window) = (source.reader.info(), source.routes[path.peer].window);
     let history = || info.rate.duration_of(info.capacity().min(window.saturating_add(1)).into());
     let round_trip = path.connection.round_trip();

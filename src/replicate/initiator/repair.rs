@@ -54,7 +54,12 @@ impl Initiator {
             .reader
             .oldest()
             .max(route.published.filter(|_| !group).map(|published| published.index));
-        let holes = Hole::decode_all(payload, index).filter(|hole| Some(hole.index) >= oldest);
+        let audio = matches!(info.essence, Essence::Samples(_));
+        let holes = Hole::decode_all(payload, index).filter_map(|Hole { index, range }| {
+            // Of a hole in audio, the end may still be in the ring.
+            let gone = u32::try_from(oldest.unwrap_or(0).saturating_sub(index)).ok()?;
+            (audio || gone == 0).then(|| Hole { index, range: range.start.max(gone)..range.end })
+        });
         let invalid = |hole: &Hole| {
             source.reader.peek_grain(hole.index).is_ok_and(|grain| grain.is_invalid())
         };
@@ -74,7 +79,7 @@ impl Initiator {
         repairs.request(
             asker,
             holes.filter(|hole| !invalid(hole)),
-            matches!(info.essence, Essence::Samples(_)).then_some(unit),
+            audio.then_some(unit),
             now,
             memory,
         );
@@ -158,13 +163,18 @@ pub fn resend(
 ) {
     let priority = Priority::from_level(source.priority() as u8 - 1);
     for peer in 0..source.routes.len() {
+        if let Some(repairs) = &mut source.routes[peer].repairs {
+            repairs.done_before((source.reader.oldest().unwrap_or(0), 0));
+        }
         while let Some(wanted) =
             source.routes[peer].repairs.as_ref().and_then(|repairs| repairs.next())
         {
             let carriers =
                 || paths.iter().enumerate().filter(|(_, path)| path.peer == peer && path.carries());
-            let only =
-                carriers().min_by_key(|(_, path)| path.pieces()).filter(|_| mode == Mode::Stripe);
+            // On a far leg, a repair could come too late to be asked for again.
+            let only = carriers()
+                .min_by_key(|(_, path)| (feed::is_far(source, path), path.pieces()))
+                .filter(|_| mode == Mode::Stripe);
             deliveries.fill(Delivery::Unwanted);
             let mut room = (MAX_COPY, usize::MAX);
             for (place, path) in
