@@ -55,6 +55,9 @@ pub trait Wire: Media {
         SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, 0)
     }
 
+    /// Makes sure that a member that hears nothing is still in its group.
+    fn rejoin(&mut self) {}
+
     /// Makes a member send there.
     fn aim(&mut self, source: SocketAddrV4) {
         let _ = source;
@@ -102,6 +105,7 @@ pub struct Channel<W: Wire> {
     /// For frames that arrive in parts.
     whole: Pool,
     rate: u64,
+    rejoin_at: Instant,
     epoch: u32,
     counters: Counters,
     packets: Packets,
@@ -120,6 +124,7 @@ impl<W: Wire> Channel<W> {
             session: None,
             whole: Pool::in_pages(&[SizeClass { size: LARGEST, count: 8 }])?,
             rate: 0,
+            rejoin_at: Instant(0),
             epoch: 0,
             counters: Counters::default(),
             packets: Packets {
@@ -234,7 +239,7 @@ impl<W: Wire> Channel<W> {
     }
 
     /// Ends the connection if the system says that the peer is gone, or the path has become narrower.
-    fn heed_wire(&mut self) {
+    fn heed_wire(&mut self, now: Instant) {
         let error =
             self.wire.fault().and_then(|fault| fault.downcast_ref::<io::Error>()?.raw_os_error());
         let fault =
@@ -242,6 +247,12 @@ impl<W: Wire> Channel<W> {
         match (error, &self.session) {
             (Some(libc::EMSGSIZE), Some(_)) if self.role != Role::Member => self.end(fault),
             (Some(libc::ECONNREFUSED), Some(_)) if !self.packets.group => self.end(fault),
+            (Some(libc::ENODEV | libc::ENETUNREACH | libc::EINVAL), Some(_))
+                if self.role == Role::Source =>
+            {
+                self.end(fault);
+                self.handshake.due_at = now + Duration::from_millis(100);
+            }
             (Some(_), None) => self.fault = fault,
             _ => {}
         }
@@ -303,7 +314,7 @@ impl<W: Wire> Media for Channel<W> {
         let held = wire.counters().in_flight() + u64::from(session.is_holding());
         counters.sent =
             counters.sent.max((counters.accepted - counters.failed).saturating_sub(held));
-        self.heed_wire();
+        self.heed_wire(now);
     }
 
     fn poll(&mut self, now: Instant, receiver: &mut dyn Receiver) {
@@ -311,7 +322,11 @@ impl<W: Wire> Media for Channel<W> {
             return;
         }
         self.receive(now, receiver);
-        self.heed_wire();
+        self.heed_wire(now);
+        if self.role == Role::Member && self.session.is_none() && now >= self.rejoin_at {
+            self.wire.rejoin();
+            self.rejoin_at = now + Duration::from_secs(1);
+        }
         if now >= self.handshake.due_at {
             self.greet(now);
         }

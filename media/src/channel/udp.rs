@@ -113,6 +113,8 @@ impl Wire for Socket {
     fn prepare(&mut self) -> io::Result<usize> {
         self.udp.take_fault();
         self.via.map_or(Ok(()), |via| crate::socket::leave_by(self.udp.socket(), via.into()))?;
+        // The interface may have been made again.
+        self.via.map_or(Ok(()), |via| self.udp.socket().set_multicast_if_v4(&via))?;
         // A source must stay open to every member, so another socket asks for its route.
         let probe = self
             .to
@@ -137,6 +139,10 @@ impl Wire for Socket {
 
     fn address(&self) -> SocketAddrV4 {
         self.udp.address().unwrap_or(self.to)
+    }
+
+    fn rejoin(&mut self) {
+        self.udp.rejoin();
     }
 
     fn aim(&mut self, source: SocketAddrV4) {

@@ -182,6 +182,15 @@ impl Udp {
         self.fault.take()
     }
 
+    /// Joins its groups anew, as an interface that is made again has none.
+    #[cfg(feature = "channel")]
+    pub(crate) fn rejoin(&self) {
+        for (group, socket) in &self.groups {
+            // This fails where it is still a member, or the interface is not back.
+            let _ = socket.join_multicast_v4(&(*group).into(), &self.config.interface);
+        }
+    }
+
     fn join(&mut self, group: u32, port: u16) -> io::Result<()> {
         let socket = new_socket(&self.config)?;
         socket.set_reuse_address(true)?;
