@@ -50,6 +50,7 @@ impl<T: Copy + Ord> Coverage<T> {
     }
 
     /// The first range.
+    #[cfg(feature = "alloc")]
     pub fn first(&self) -> Option<Range<T>> {
         self.ranges.first().cloned()
     }
