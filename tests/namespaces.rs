@@ -72,18 +72,7 @@ fn drop_each_link(schemes: [&str; 2]) -> [u64; 2] {
         }
     }
     let grains = started.elapsed().div_duration_f64(Duration::from_millis(20)) as u64;
-    for findings in readers.map(|reader| reader.stop().success().json()) {
-        assert!(findings["good"].as_u64() > Some(grains), "{findings}");
-    }
-    let last = receiver.stop().success().json();
-    assert!(
-        last["flows"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .all(|flow| flow["lost"] == 0 && flow["invalid"] == 0),
-        "{last}"
-    );
+    let last = assert_whole(receiver, readers, grains);
     [0, 1].map(|leg| last["peers"][0]["legs"][leg]["connects"].as_u64().unwrap())
 }
 

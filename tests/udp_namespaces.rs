@@ -23,24 +23,6 @@ fn verify(domain: &Scratch, writer: &Process) -> Process {
     ))
 }
 
-/// Stops a receiver and the readers of its flows, and gives its last status.
-#[track_caller]
-fn assert_whole(receiver: Process, readers: impl IntoIterator<Item = Process>) -> Value {
-    for findings in readers.into_iter().map(|reader| reader.stop().success().json()) {
-        assert!(findings["good"].as_u64() > Some(50), "{findings}");
-    }
-    let last = receiver.stop().success().json();
-    assert!(
-        last["flows"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .all(|flow| flow["lost"] == 0 && flow["invalid"] == 0),
-        "{last}"
-    );
-    last
-}
-
 /// Cuts each link in turn, while the other loses 2% of its packets in both directions if it is udp.
 fn cut_each_link(name: &str, schemes: [&str; 2], groups: bool, mode: &str) -> Value {
     let (hosts, here, there) = (Hosts::new(name), Scratch::new(), Scratch::new());
@@ -82,7 +64,7 @@ fn cut_each_link(name: &str, schemes: [&str; 2], groups: bool, mode: &str) -> Va
             end.status(|status| all_flows(status, 4, "protected"));
         }
     }
-    assert_whole(receiver, readers)
+    assert_whole(receiver, readers, 50)
 }
 
 #[test]
@@ -131,7 +113,7 @@ fn a_path_that_is_narrower_than_the_interface_gets_smaller_datagrams_and_no_frag
     let writer = write(&here, VIDEO);
     let reader = verify(&there, &writer);
     receiver.status(|status| status["flows"][0]["delivered"].as_u64() > Some(100));
-    assert_whole(receiver, [reader]);
+    assert_whole(receiver, [reader], 50);
     assert_eq!(hosts.statistic(0, "Ip", "FragCreates"), 0);
 }
 
@@ -189,5 +171,5 @@ fn eight_receivers_on_a_bridge_cost_the_sender_no_more_than_one() {
     assert!(eight[0] < one[0] * 1.2 && eight[1] < one[1] * 1.2);
     members
         .into_iter()
-        .for_each(|(receiver, reader, _there)| drop(assert_whole(receiver, [reader])));
+        .for_each(|(receiver, reader, _there)| drop(assert_whole(receiver, [reader], 50)));
 }

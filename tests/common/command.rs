@@ -165,3 +165,26 @@ pub fn all_flows(status: &Value, count: usize, state: &str) -> bool {
     let flows = status["flows"].as_array().unwrap();
     flows.len() == count && flows.iter().all(|flow| flow["state"] == state)
 }
+
+/// Stops a receiver and the readers of its flows, which must each have verified more than `least`
+/// with nothing lost, and gives its last status.
+#[track_caller]
+pub fn assert_whole(
+    receiver: Process,
+    readers: impl IntoIterator<Item = Process>,
+    least: u64,
+) -> Value {
+    for findings in readers.into_iter().map(|reader| reader.stop().success().json()) {
+        assert!(findings["good"].as_u64() > Some(least), "{findings}");
+    }
+    let last = receiver.stop().success().json();
+    assert!(
+        last["flows"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .all(|flow| flow["lost"] == 0 && flow["invalid"] == 0),
+        "{last}"
+    );
+    last
+}
